@@ -1,0 +1,1 @@
+"""Problems, prompts and grading. Nothing here imports torch."""

@@ -1,0 +1,101 @@
+"""The small frozen types that cross every boundary."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grpo.errors import UserError
+
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
+
+TokenIds = tuple[int, ...]
+PerToken = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """A question and its gold answer."""
+
+    id: str
+    question: str
+    """The question as text; for a chat prompt, its last user message."""
+    answer: str
+    messages: tuple[Mapping[str, str], ...] = ()
+    """The whole conversation (`role`, `content`), where the data gave one."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The row's other columns, for rewards."""
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """The grade of one response."""
+
+    correct: bool
+    extracted: str | None
+    """The answer that the response stated, or None if it stated none."""
+    timed_out: bool = False
+    """The comparison passed the grader's time limit, and counts as wrong."""
+
+
+@dataclass(frozen=True, slots=True)
+class Phases:
+    """Where a response thinks and answers, as slices of its tokens. `</think>` is in neither."""
+
+    thinking: slice
+    answer: slice
+    closed: bool
+    """Whether the response holds `</think>`."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rollout:
+    """One graded response to a prompt."""
+
+    prompt_ids: TokenIds
+    response_ids: TokenIds
+    """As sampled, with the end token if there was one."""
+    text: str
+    """The response without its end token."""
+    truncated: bool
+    """The token limit ended it."""
+    phases: Phases
+    verdict: Verdict
+    sampler_logprobs: PerToken | None = None
+    revised_from: int | None = None
+    """For a revision, the index of its original in the group."""
+    old_logprobs: PerToken | None = None
+    old_entropy: PerToken | None = None
+
+    @property
+    def correct(self) -> bool:
+        return self.verdict.correct
+
+    @property
+    def thinking_tokens(self) -> int:
+        return self.phases.thinking.stop - self.phases.thinking.start
+
+    @property
+    def answer_tokens(self) -> int:
+        return self.phases.answer.stop - self.phases.answer.start
+
+    @property
+    def entropy(self) -> PerToken:
+        """The entropy in nats at each response token, under the policy that sampled it."""
+        if self.old_entropy is None:
+            raise UserError(
+                "this rollout's entropy was not computed: "
+                "decorate the reward with @grpo.rewards.needs_entropy"
+            )
+        return self.old_entropy
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The rollouts of one problem, which are compared with each other. It has any size."""
+
+    problem: Problem
+    rollouts: tuple[Rollout, ...]

@@ -1,0 +1,16 @@
+"""The error for mistakes that the user can put right."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """Bad input. The command prints the message, without a traceback, and exits 2."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them when none is near."""
+    choices = list(choices)
+    if nearest := get_close_matches(word, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."
