@@ -1,0 +1,103 @@
+"""Lines of text and JSON rows, read from files as people save them.
+
+`datasets` gives each column one inferred type, which rounds a big integer that has a float
+beside it and has no place for numbers mixed with text. The `json` module keeps each value.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from grpo.errors import UserError
+
+MAX_LINE_CHARACTERS = 16_000_000
+_MAX_DOCUMENT_LINE = 1_000_000_000  # a .json file often has all its rows on one line
+
+NumberedRows = Iterator[tuple[int, dict[str, Any]]]
+HeaderTest = Callable[[Iterable[str]], bool]
+"""Whether these are the column names of a row."""
+
+
+def read_lines(path: Path, longest: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
+    """The lines of a UTF-8 file, with any kind of line end as "\\n"."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for number, line in enumerate(iter(lambda: file.readline(longest + 1), ""), start=1):
+                if len(line) > longest:
+                    raise UserError(f"{path}, line {number}: longer than {longest:,} characters")
+                yield line
+    except UnicodeDecodeError:
+        raise UserError(
+            f"{path} is not UTF-8 text. Save it again as UTF-8 (in Excel, as 'CSV UTF-8')."
+        ) from None
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_json_lines(path: Path) -> NumberedRows:
+    """The object on each line that is not blank, with its line number."""
+    for number, line in enumerate(read_lines(path), start=1):
+        if line.isspace():
+            continue
+        row = _parse(line.rstrip(), path, number)
+        if not isinstance(row, dict):
+            raise UserError(f"{path}, line {number}: expected one JSON object, {{...}}, a line")
+        yield number, row
+
+
+def read_json(path: Path, is_header: HeaderTest) -> NumberedRows:
+    """The rows of a JSON list, which may be wrapped in an object, or of JSON Lines."""
+    if _holds_json_lines(path):
+        return read_json_lines(path)
+    rows = _parse("".join(read_lines(path, _MAX_DOCUMENT_LINE)).rstrip() or "[]", path)
+    if isinstance(rows, dict) and not is_header(rows):
+        rows = _unwrap(rows, path)
+    return enumerate(rows if isinstance(rows, list) else [rows], start=1)
+
+
+def _holds_json_lines(path: Path) -> bool:
+    """Many a `.json` file does: `datasets` writes them so."""
+    lines = (line.strip() for line in read_lines(path, _MAX_DOCUMENT_LINE))
+    opening = list(islice(filter(None, lines), 2))
+    return len(opening) == 2 and opening[0].startswith("{") and opening[0].endswith("}")
+
+
+def _unwrap(document: dict[str, Any], path: Path) -> Any:
+    lists = [
+        key
+        for key, value in document.items()
+        if isinstance(value, list) and value and isinstance(value[0], dict)
+    ]
+    if len(lists) > 1:
+        raise UserError(
+            f"{path} holds several lists of rows ({', '.join(lists)}). Save each in its own file."
+        )
+    return document[lists[0]] if lists else document
+
+
+def _parse(text: str, path: Path, line: int | None = None) -> Any:
+    """One JSON value: the given line of the file, or all of it."""
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        line = line or error.lineno
+        cause = f"not valid JSON ({error.msg}: column {error.colno})"
+    except RecursionError:
+        cause = "the JSON is nested too deeply"
+    except ValueError as error:
+        cause = str(error)
+    raise UserError(f"{path}, line {line}: {cause}" if line else f"{path}: {cause}")
+
+
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"the key {key!r} is given twice")
+        fields[key] = value
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeated_keys)

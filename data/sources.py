@@ -1,0 +1,148 @@
+"""Problems from a known name, a hub id, a file or a folder."""
+
+import logging
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from grpo.core import Problem
+from grpo.data import hub
+from grpo.data.columns import names_a_problem
+from grpo.data.files import read_json, read_json_lines
+from grpo.data.known import KNOWN_SETS
+from grpo.data.rows import Rows, to_problems
+from grpo.data.settings import DataSettings
+from grpo.data.tables import read_table
+from grpo.errors import UserError, suggestion
+
+logger = logging.getLogger(__name__)
+
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
+_USUAL_SPLITS = ("train", "test", "validation")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def load_problems(settings: DataSettings) -> list[Problem]:
+    """The usable problems of `settings.source`, in its order."""
+    return to_problems(_open(settings), settings)
+
+
+def problems_from_rows(
+    rows: Iterable[Mapping[str, Any] | Problem], settings: DataSettings
+) -> list[Problem]:
+    """The same for rows at hand, such as a `datasets.Dataset` or a list of dicts."""
+    return to_problems(Rows("problems", enumerate(rows, start=1)), settings)
+
+
+def _open(settings: DataSettings) -> Rows:
+    source = settings.source
+    name = source.lower()
+    path = Path(os.path.expanduser(source))
+    if name == "demo":
+        return _open_demo(settings)
+    if name in KNOWN_SETS:
+        return _open_known(name, settings)
+    if source and os.path.isdir(path):
+        return _open_folder(path, settings)
+    if source and os.path.exists(path):
+        if settings.split or settings.subset:
+            logger.info("%s is read whole: data.split and data.subset do not apply to a file", path)
+        return _open_file(path, settings)
+    if _HUB_ID.fullmatch(source) and path.suffix.lower() not in _SUFFIXES:
+        return _open_hub(source, settings)
+    if path.suffix or "/" in source:
+        raise UserError(f"there is no file {path.absolute()}. Check data.source.")
+    raise UserError(
+        f"data.source is {source!r}, which is not a known name, a file or a hub id (owner/name). "
+        + suggestion(name, ["demo", *KNOWN_SETS])
+    )
+
+
+def _open_demo(settings: DataSettings) -> Rows:
+    from grpo.data.demo_task import demo_rows
+
+    split = _choose_split("demo", ("train", "test"), settings.split)
+    return Rows(f"demo ({split})", enumerate(demo_rows(split), start=1))
+
+
+def _open_known(name: str, settings: DataSettings) -> Rows:
+    known = KNOWN_SETS[name]
+    if not (data_dir := os.environ.get("GRPO_DATA_DIR")):
+        splits = hub.load_splits(known.hub_id, settings.subset or known.subset)
+        split = _choose_known_split(name, name, splits, settings.split)
+        return Rows(name, enumerate(hub.rows_of(splits[split]), start=1))
+
+    folder = Path(os.path.expanduser(data_dir), name)
+    if settings.subset not in (None, known.subset):
+        raise UserError(
+            f"GRPO_DATA_DIR holds no subsets. Unset it, or data.subset, to read {name}."
+        )
+    if not (files := _split_files(folder)):
+        raise UserError(
+            f"GRPO_DATA_DIR is set, but there is no {folder / (settings.split or '<split>')}.jsonl."
+            f" Save {known.hub_id} there, or unset GRPO_DATA_DIR to download it."
+        )
+    split = _choose_known_split(name, f"{folder} (from GRPO_DATA_DIR)", files, settings.split)
+    return _open_file(files[split], settings)
+
+
+def _open_folder(folder: Path, settings: DataSettings) -> Rows:
+    """Files named for their splits are read as files. Other layouts are left to `datasets`."""
+    files = _split_files(folder)
+    if not settings.subset and any(split in files for split in (settings.split, *_USUAL_SPLITS)):
+        return _open_file(files[_choose_split(str(folder), files, settings.split)], settings)
+    return _open_hub(str(folder.absolute()), settings)
+
+
+def _open_hub(name: str, settings: DataSettings) -> Rows:
+    splits = hub.load_splits(name, settings.subset)
+    split = _choose_split(name, splits, settings.split)
+    return Rows(f"{name} ({split})", enumerate(hub.rows_of(splits[split]), start=1))
+
+
+def _open_file(path: Path, settings: DataSettings) -> Rows:
+    is_header = partial(names_a_problem, settings=settings)
+    match path.suffix.lower():
+        case ".jsonl" | ".ndjson":
+            return Rows(str(path), read_json_lines(path), unit="line")
+        case ".csv" | ".tsv" | ".txt":
+            return Rows(str(path), read_table(path, is_header), unit="line")
+        case ".json":
+            return Rows(str(path), read_json(path, is_header))
+        case ".parquet":
+            return Rows(str(path), enumerate(hub.rows_of(hub.load_parquet(path)), start=1))
+    raise UserError(f"cannot read {path}: a data.source file ends in {', '.join(_SUFFIXES)}.")
+
+
+def _split_files(folder: Path) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for suffix in _SUFFIXES:
+        for path in sorted(folder.glob(f"[!.]*{suffix}")):
+            files.setdefault(path.stem, path)
+    return files
+
+
+def _choose_known_split(name: str, origin: str, splits: Collection[str], asked: str | None) -> str:
+    if not KNOWN_SETS[name].benchmark:
+        # A missing train file must not mean training on the test split.
+        return _choose_split(origin, splits, asked or "train")
+    if list(splits) == ["train"] and asked != "train":
+        _choose_split(origin, ["test"], asked)
+        return "train"
+    return _choose_split(origin, splits, asked)
+
+
+def _choose_split(origin: str, splits: Collection[str], asked: str | None) -> str:
+    usual = [split for split in _USUAL_SPLITS if split in splits]
+    only = list(splits) if len(splits) == 1 else []
+    split = asked or next(iter(usual + only), "train")
+    if split not in splits:
+        raise UserError(
+            f"{origin} has no split {split!r}. Set data.split to one of: {', '.join(splits)}."
+        )
+    if not asked and split != "train":
+        logger.warning("%s has no train split, so its %s split is used", origin, split)
+    return split
