@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from grpo.data.extraction import unbox
 from grpo.errors import UserError
 
 _GSM8K_LAST_LINE = re.compile(r"(?:^|\s)####([^\n#]*)\Z")
@@ -57,7 +58,9 @@ def gold_answer(value: Any, *, worked: bool) -> str:
         return answer.replace(",", "") if _WITH_THOUSANDS.fullmatch(answer) else answer
     if not worked:
         return text
-    return _last_box(text) or ("" if _PROSE.search(text) else text)
+    if (boxed := unbox(text)) != text:
+        return boxed
+    return "" if _PROSE.search(text) else text
 
 
 def conversation(value: Any) -> tuple[dict[str, str], ...] | None:
@@ -87,15 +90,3 @@ def _message(item: Any) -> dict[str, str]:
         content = "\n".join(map(str, texts))
     text = content if isinstance(content, str) else as_text(content)
     return {"role": as_text(item["role"]).lower(), "content": text}
-
-
-def _last_box(text: str) -> str:
-    _, boxed, rest = text.rpartition("\\boxed{")
-    if not boxed:
-        return ""
-    depth = 1
-    for token in re.finditer(r"\\.|[{}]", rest):
-        depth += {"{": 1, "}": -1}.get(token[0], 0)
-        if depth == 0:
-            return rest[: token.start()].strip()
-    return ""

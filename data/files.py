@@ -39,12 +39,14 @@ def read_lines(path: Path, longest: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
 def read_json_lines(path: Path) -> NumberedRows:
     """The object on each line that is not blank, with its line number."""
     for number, line in enumerate(read_lines(path), start=1):
-        if line.isspace():
+        if not (text := line.strip()):
             continue
-        row = _parse(line.rstrip(), path, number)
-        if not isinstance(row, dict):
-            raise UserError(f"{path}, line {number}: expected one JSON object, {{...}}, a line")
-        yield number, row
+        if not text.startswith("{"):
+            raise UserError(
+                f"{path}, line {number}: JSON Lines has one object, {{...}}, on each line, "
+                f"but this one starts with {text[:20]!r}"
+            )
+        yield number, _parse(line.rstrip(), path, number)
 
 
 def read_json(path: Path, is_header: HeaderTest) -> NumberedRows:
