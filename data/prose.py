@@ -1,0 +1,164 @@
+"""Read an answer that is not in a box out of the sentence that holds it, in linear time."""
+
+import re
+from typing import NamedTuple
+
+_BOLD = "\0"  # stands in for Markdown's **, which would read as multiplication
+_EMPHASIS = re.compile(r"(?<![\d)])\*\*|\*\*(?![\d(])")
+_CLUTTER = re.compile(
+    r"(?<=\n) *+(?:[-*]|\d++\.) (?=[^\n\\]*[A-Za-z]{3})"  # list bullets
+    r"|<<[^<>]*+>>"  # GSM8K's calculator notes
+    r"|</?answer>|<\|\w++\|>|\\boxed\{\s*+\}|`"
+)
+
+_DELIMITED = r"""
+      \\\( (?:(?!\\[()]).)++ \\\)
+    | \\\[ (?:(?!\\[\[\]]).)++ \\\]
+    | \$\$ [^$]++ \$\$
+    # As in Pandoc, the spacing tells "$x$" and "$ x $" from "$5 and $6".
+    | (?<!\\)\$ (?: (?!\s)(?:\\\$|[^$\n])++(?<!\s) | [ ][^$\n]++(?<=[ ]) ) \$(?!\d)
+"""
+_OPERATOR = r"[-+*/^=<>\u00b1\u00b7\u00d7\u00f7\u2212\u2248\u2264\u2265]"
+_BARE = rf"""
+    (?<![A-Za-z\d])
+    (?: \\(?:text\w*+|begin|end)\{{[^{{}}]*+\}} | \\[A-Za-z]++ | \\[$%{{}}!,\\]
+      | \d | [.,:](?=\d) | (?<=\d)! | (?<=\{{),
+      | {_OPERATOR} | [(){{}}\[\]_%$°²³π√∞\u00bc-\u00be]
+      | (?<![A-Za-z'])(?:sqrt|pi|[A-Za-z])(?![A-Za-z'])
+      | (?<={_OPERATOR})[ ] | [ ](?={_OPERATOR}|\\[A-Za-z]|\d++/\d|(?:sqrt|pi)\b|[π√])
+      | ,[ ](?=[-\d(]|\\[A-Za-z])
+      | (?<=\d)[ ](?:\d{{3}}|percent|thousand|[mb]illion|squared|cubed|[AaPp]\.?[Mm])\b
+    )++
+"""
+_VALUE = re.compile(rf"(?P<delimited>{_DELIMITED})|{_BARE}", re.VERBOSE | re.DOTALL)
+_SENTENCE_END = re.compile(
+    rf"{_DELIMITED} | (?P<end> (?:[.!?]\0?(?=\s)|\n) (?!\s{{0,3}}[Oo]r\b) )", re.VERBOSE | re.DOTALL
+)
+_MATHEMATICAL = re.compile(r"[\dπ∞\u00bc-\u00be]|\\(?!text)[A-Za-z]")
+
+_CHOICE = r"""
+      \(?[A-J]\b\)? (?![ ]*+[-+*/^=_<>']|\(|[ ](?!(?:or|and|is|as|because|since)\b)(?<!\)[ ])[a-z])
+    | \([a-j]\) | (?i:yes|no|true|false)\b (?![ ](?!(?:or|and|because|since)\b)\w)
+"""
+_CHOICES = re.compile(
+    rf"""(?i:(?:option|choice)[ ])? (?:{_CHOICE})
+    (?: (?:[,/.( ]|(?i:or|and|maybe|perhaps|possibly|option)\b)++ (?:{_CHOICE}) )*+""",
+    re.VERBOSE,
+)
+_LEAD_IN = re.compile(
+    r"(?:[\s\0:,}]|(?:actually|indeed|therefore|thus|just|about|approximately|exactly)\b)*+"
+)
+_REMARK = re.compile(
+    r"(?:not|(?:in)?correct|right|wrong|valid|reasonable|consistent|verified|confirmed|unique"
+    r"|as|in|given|above|below|the same|rounded)\b"
+)
+_ALTERNATIVE = re.compile(
+    r"\b(?:or|maybe|perhaps|possibly|alternatively)\b|^(?:[\s\0,;]|and|to)*+$", re.IGNORECASE
+)
+_DENIAL = re.compile(r"(?:\bnot|n't|\bnever|\bthan|\binstead of)(?: be| equal(?: to)?)?[ \0]*+$")
+_CIRCUMSTANCE = re.compile(r"\b(?:after|in|over|for|per|on|within|during|from|all|the) $", re.I)
+_MOST_WORDS = 10
+
+
+class _Value(NamedTuple):
+    text: str
+    before: str
+    """The words between this value and the one before it."""
+    bold: bool
+
+
+def statement(text: str, *, firm: bool) -> str | None:
+    """The answer that follows an announcement. If `firm`, it has to follow at once."""
+    text = _without_markup(text)
+    lead_in = _LEAD_IN.match(text)
+    start = lead_in.end() if lead_in else 0
+    sentence = _sentences(text[start:])[0]
+    words = sentence.replace(_BOLD, "").strip()
+    if choices := _CHOICES.match(words):
+        return choices[0]
+    values = _values(sentence)
+    if values and not values[0].before.strip():
+        return _with_alternatives(values, 0)
+    if firm or _REMARK.match(words):
+        return None
+    if "\n" in text[:start] and (answer := conclusion(text)):
+        return answer  # "Answer" was the heading of a whole solution
+    return _main_value(values) if values else _short(words)
+
+
+def conclusion(text: str) -> str | None:
+    """The answer of a text that announces none: the main value of its last sentence with one."""
+    text = _without_markup(text)
+    words = text.replace(_BOLD, "").strip()
+    if "\n" not in words and (choices := _CHOICES.match(words)) and not _has_more(words, choices):
+        return choices[0]
+    for sentence in reversed(_sentences(text)):
+        values = _values(sentence)
+        if any(_MATHEMATICAL.search(value.text) for value in values):
+            return _main_value(values)
+    return _short(words)
+
+
+def _has_more(words: str, choices: re.Match[str]) -> bool:
+    """Whether "Yes, she has 5" or "A: 5" goes on to a value, unlike the option "B) 5"."""
+    rest = words[choices.end() :]
+    labels_option = choices[0].endswith(")") or (len(choices[0]) == 1 and rest.startswith("."))
+    return not labels_option and bool(_values(rest))
+
+
+def _without_markup(text: str) -> str:
+    return _CLUTTER.sub("", _EMPHASIS.sub(_BOLD, text))
+
+
+def _sentences(text: str) -> list[str]:
+    cuts = [0, *(found.end() for found in _SENTENCE_END.finditer(text) if found["end"])]
+    return [text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True)]
+
+
+def _values(sentence: str) -> list[_Value]:
+    """The numbers and formulas of a sentence."""
+    values, previous_end, bold = [], 0, False
+    for found in _VALUE.finditer(sentence):
+        is_left_side = found[0].rstrip().endswith("=")
+        if (found["delimited"] or _MATHEMATICAL.search(found[0])) and not is_left_side:
+            before = sentence[previous_end : found.start()]
+            bold ^= before.count(_BOLD) % 2 == 1
+            text = found[0] if found["delimited"] else _trimmed(found[0])
+            values.append(_Value(text, before, bold))
+            previous_end = found.end()
+    return values
+
+
+def _trimmed(formula: str) -> str:
+    """Without the punctuation of the sentence around it."""
+    formula = formula.lstrip(" ,:*/=\u2248").rstrip(" -*/(!_")
+    unclosed = sum(map(formula.count, "([")) - sum(map(formula.count, ")]"))
+    if unclosed > 0:
+        return formula.removeprefix("(")
+    return formula.removesuffix(")") if unclosed < 0 else formula
+
+
+def _main_value(values: list[_Value]) -> str | None:
+    """In "she earns **$75** over 30 days", either the bold or the "over" points to 75."""
+
+    def rank(index: int) -> tuple[bool, bool, bool, int]:
+        text, before, bold = values[index]
+        return bool(_MATHEMATICAL.search(text)), bold, not _CIRCUMSTANCE.search(before), index
+
+    asserted = [index for index, value in enumerate(values) if not _DENIAL.search(value.before)]
+    return _with_alternatives(values, max(asserted, key=rank)) if asserted else None
+
+
+def _with_alternatives(values: list[_Value], index: int) -> str:
+    """A value together with those offered beside it, so that "5 or 6" is neither 5 nor 6."""
+    start, end = index, index + 1
+    while start > 0 and _ALTERNATIVE.search(values[start].before):
+        start -= 1
+    while end < len(values) and _ALTERNATIVE.search(values[end].before):
+        end += 1
+    return ", ".join(value.text for value in values[start:end])
+
+
+def _short(words: str) -> str | None:
+    """A few words can be an answer, such as a name; a paragraph cannot."""
+    return (words.rstrip(".!") or None) if len(words.split()) <= _MOST_WORDS else None
