@@ -24,7 +24,7 @@ _ANNOUNCEMENT = re.compile(
     | <answer>
     | \b(?:actually|wait|no),?[ ]it(?:'s|[ ]is|[ ]should[ ]be)\b
     | ^(?:A:|\#{4}) (?=[ ]*+[-$\d.,/]++\s*+\Z)  # how GSM8K's solutions end
-    | (?<!\S) (?=(?-i:\(?[A-J]\)?)[ ]is[ ](?:correct|the[ ](?:correct[ ])?answer))
+    | (?<!\S) (?=(?-i:\(?[A-J]\)?)[ ]is[ ](?:correct(?![ ])|the[ ](?:correct[ ])?answer))
     """,
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )

@@ -13,7 +13,7 @@ _SYMBOLS = str.maketrans(
         "±": r"\pm ",
         "≤": r"\le ",
         "≥": r"\ge ",
-        "≈": "=",
+        "≈": r"\approx ",
         "π": r"\pi ",
         "∞": r"\infty ",
         "√": r"\sqrt",
@@ -32,13 +32,16 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\s++", " "),
-        (r"(?<!\\)\\\\(?=left|right|[dt]?frac|sqrt)", r"\\"),  # escaped once too often
+        (r"(?<!\\)\\\\(?=left|right|[dt]?frac|sqrt|pi|text)", r"\\"),  # escaped twice
         (r"(\\\\)|\\[,;: ]|\\q?quad", r"\1 "),
         (r"(\\\\)|\\[()\[\]]|\\?\$|\\! ?|\\(?:left|right|displaystyle)(?![a-z])", r"\1"),
         (r"\^ ?(?:\\circ|\{\\circ\})|\\degree", ""),
         (r"\\[dtc]?frac ?", r"\\frac"),
         (r"\\frac(?:(\d)|\{(\d++)\}) ?(?:(\d)|\{(\d++)\})", r"\\frac{\1\2}{\3\4}"),
+        (r"(?<=[\d}]) ?\\approx ?-?\d++\.\d++$", ""),  # the exact value is the answer
         (r"\\approx", "="),
+        (r"^(?:negative|minus) ", "-"),
+        (r"(?<=\d)(?=(?:[ckm]m|[km]g|ft)$)", " "),
         (r"\{,\}", ","),
         (r"\*\*", "^"),
         (r"\\(?:mathrm|text)\{([ei])\}", r"\1"),  # constants, not units
@@ -59,7 +62,7 @@ _REWRITES = [
 
 _UNIT_WORD = re.compile(
     rf"(?:[A-Za-z]{{3,}}+|[ckm]m|[km]g|m[lL]|ft|in|hr|lb|oz|sq|of)(?:/[a-z]++)?\.?{_POWER}?"
-    rf"|{_POWER}|/"
+    rf"|{_POWER}|/|an?"
 )
 _CHANGES_MEANING = re.compile(
     r"(?:not|more|less|fewer|least|most|plus|minus|times|squared|cubed|factorial"
@@ -83,5 +86,5 @@ def without_unit(answer: str) -> str:
     while words and _UNIT_WORD.fullmatch(words[-1]) and not _CHANGES_MEANING.fullmatch(words[-1]):
         words.pop()
     value = " ".join(words)
-    has_unit = any(map(str.isalpha, answer[len(value) :]))
+    has_unit = sum(map(str.isalpha, answer[len(value) :])) > 1
     return value if has_unit and _ENDS_IN_VALUE.search(value) else answer

@@ -8,7 +8,7 @@ _EMPHASIS = re.compile(r"(?<![\d)])\*\*|\*\*(?![\d(])")
 _CLUTTER = re.compile(
     r"(?<=\n) *+(?:[-*]|\d++\.) (?=[^\n\\]*[A-Za-z]{3})"  # list bullets
     r"|<<[^<>]*+>>"  # GSM8K's calculator notes
-    r"|</?answer>|<\|\w++\|>|\\boxed\{\s*+\}|`"
+    r"|</?answer>|<\|\w++\|>|\\boxed(?:\{\s*+\})?|`"
 )
 
 _DELIMITED = r"""
@@ -28,6 +28,7 @@ _BARE = rf"""
       | (?<={_OPERATOR})[ ] | [ ](?={_OPERATOR}|\\[A-Za-z]|\d++/\d|(?:sqrt|pi)\b|[π√])
       | ,[ ](?=[-\d(]|\\[A-Za-z])
       | (?<=\d)[ ](?:\d{{3}}|percent|thousand|[mb]illion|squared|cubed|[AaPp]\.?[Mm])\b
+      | (?<=\d)[ ](?:or[ ](?:more|less|fewer)\b|x[ ](?=\d)) | negative[ ](?=\d)
     )++
 """
 _VALUE = re.compile(rf"(?P<delimited>{_DELIMITED})|{_BARE}", re.VERBOSE | re.DOTALL)
@@ -45,9 +46,7 @@ _CHOICES = re.compile(
     (?: (?:[,/.( ]|(?i:or|and|maybe|perhaps|possibly|option)\b)++ (?:{_CHOICE}) )*+""",
     re.VERBOSE,
 )
-_LEAD_IN = re.compile(
-    r"(?:[\s\0:,}]|(?:actually|indeed|therefore|thus|just|about|approximately|exactly)\b)*+"
-)
+_LEAD_IN = re.compile(r"(?:[\s\0:,}]|(?:actually|indeed|therefore|thus|just|exactly)\b)*+")
 _REMARK = re.compile(
     r"(?:not|(?:in)?correct|right|wrong|valid|reasonable|consistent|verified|confirmed|unique"
     r"|as|in|given|above|below|the same|rounded)\b"
@@ -55,7 +54,9 @@ _REMARK = re.compile(
 _ALTERNATIVE = re.compile(
     r"\b(?:or|maybe|perhaps|possibly|alternatively)\b|^(?:[\s\0,;]|and|to)*+$", re.IGNORECASE
 )
-_DENIAL = re.compile(r"(?:\bnot|n't|\bnever|\bthan|\binstead of)(?: be| equal(?: to)?)?[ \0]*+$")
+_DENIAL = re.compile(
+    r"(?:n't|\b(?:not|never|than|instead of|at least|at most))(?: be| equal(?: to)?)?[ \0]*+$"
+)
 _CIRCUMSTANCE = re.compile(r"\b(?:after|in|over|for|per|on|within|during|from|all|the) $", re.I)
 _MOST_WORDS = 10
 
