@@ -14,6 +14,7 @@ THINK_CLOSE = "</think>"
 
 TokenIds = tuple[int, ...]
 PerToken = NDArray[np.float32]
+PerRollout = NDArray[np.float64]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,7 @@
+# The PEAR stage of `make demo`, which first makes the starting model.
+extends: pear.yaml
+model: runs/demo/start/model
+output_dir: runs/demo/pear
+data: {source: demo}
+rollout: {prompts_per_step: 8, group_size: 4, max_tokens: 384}
+train: {steps: 20, lr: 1e-5}

@@ -1,0 +1,89 @@
+"""A model's chat format: from a problem to prompt ids, and from response ids to text."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jinja2 import TemplateError
+
+from grpo.core import THINK_OPEN, Phases, Problem, TokenIds
+from grpo.data.phases import find_phases
+from grpo.data.settings import DataSettings
+from grpo.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    text: str
+    ids: TokenIds
+
+    @property
+    def opens_thinking(self) -> bool:
+        """The template wrote `<think>`, so the response will not."""
+        return self.text.rstrip().endswith(THINK_OPEN)
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    tokenizer: Any
+    end_ids: frozenset[int]
+    context: int
+    """The most tokens that the model takes, prompt and response together."""
+    settings: DataSettings
+
+    def prompt(self, problem: Problem) -> Prompt:
+        if not self.tokenizer.chat_template:
+            raise UserError("the model has no chat template: choose an instruct or chat model")
+        try:
+            text = self.tokenizer.apply_chat_template(
+                self._messages(problem), tokenize=False, add_generation_prompt=True
+            )
+        except TemplateError as error:
+            raise UserError(f"the chat template refuses problem {problem.id}: {error}") from error
+        return Prompt(text, self.encode(text))
+
+    def encode(self, text: str) -> TokenIds:
+        # The template has written any BOS already; the tokenizer would add a second.
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, response_ids: TokenIds) -> str:
+        ended = bool(response_ids) and response_ids[-1] in self.end_ids
+        # Special tokens stay, since some models' think tags are among them.
+        return self.tokenizer.decode(
+            list(response_ids[:-1] if ended else response_ids), clean_up_tokenization_spaces=False
+        )
+
+    def phases(self, prompt: Prompt, response_ids: TokenIds) -> Phases:
+        # The model has more rows than the tokenizer has ids, and those spell nothing.
+        pieces = [piece or "" for piece in self.tokenizer.convert_ids_to_tokens(response_ids)]
+        return find_phases(pieces, prompt.opens_thinking)
+
+    def usable(self, problems: Sequence[Problem]) -> list[Problem]:
+        """Leave out, and count, the problems whose prompt leaves no room for a response."""
+        frame = len(self.prompt(Problem("", "?", "")).text.encode())
+
+        def fits(problem: Problem) -> bool:
+            # A token is at least a byte, so few plain questions need rendering to be sure.
+            short = not problem.messages and frame + len(problem.question.encode()) < self.context
+            return short or len(self.prompt(problem).ids) < self.context
+
+        kept = [problem for problem in problems if fits(problem)]
+        reason = f"the prompt fills the model's context of {self.context:,} tokens"
+        if not kept:
+            raise UserError(f"no problem is left: in each, {reason}")
+        if left_out := len(problems) - len(kept):
+            logger.warning(f"Left out {left_out:,} of {len(problems):,} problems: {reason}.")
+        return kept
+
+    def _messages(self, problem: Problem) -> list[dict[str, str]]:
+        messages = [dict(message) for message in problem.messages]
+        messages = messages or [{"role": "user", "content": problem.question}]
+        if self.settings.instruction:
+            asking = [message for message in messages if message["role"] == "user"][-1]
+            asking["content"] += f"\n\n{self.settings.instruction}"
+        if self.settings.system_prompt is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.settings.system_prompt})
+        return messages

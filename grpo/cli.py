@@ -1,0 +1,120 @@
+"""The `grpo` command. Each subcommand imports what it needs, so the quick ones stay quick."""
+
+import json
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from grpo.console import printable, say, show_messages
+from grpo.errors import UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    # argparse takes one run of positionals, and overrides may come on both sides of a flag.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(arguments, "overrides") or any(w.startswith("-") for w in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)} (a setting is written key=value)")
+    arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
+    show_messages()
+    try:
+        arguments.run(arguments)
+        sys.stdout.flush()
+    except UserError as error:
+        say(f"error: {error}", "red")
+        return 2
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has all it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser("grpo", description="Train reasoning models to think less.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    def command(name: str, run: Callable[[Namespace], None]) -> ArgumentParser:
+        subparser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    def overrides(subparser: ArgumentParser, example: str) -> None:
+        subparser.add_argument(
+            "overrides", nargs="*", default=[], metavar="key=value", help=f"such as {example}"
+        )
+
+    train = command("train", _train)
+    train.add_argument("--config", required=True, help="a YAML file, or pear.yaml or grpo.yaml")
+    train.add_argument("--dry-run", action="store_true", help="print the config and one prompt")
+    overrides(train, "train.steps=10")
+
+    data = command("data", _data)
+    data.add_argument("source", help="a known name such as gsm8k, a hub id or a file")
+    data.add_argument("--limit", type=int, metavar="N", help="only the first N")
+    overrides(data, "data.split=test or data.answer_column=gold")
+
+    grade = command("grade", _grade)
+    grade.add_argument("file", type=Path, help="JSON Lines with the keys gold and response")
+
+    overrides(command("demo", _demo), "seed=1 output_dir=runs/demo-1")
+    return parser
+
+
+def _train(arguments: Namespace) -> None:
+    """Train a model, or resume the run in its output_dir."""
+    from grpo.config import Config
+
+    config = Config.load(arguments.config, arguments.overrides)
+    if arguments.dry_run:
+        print(config.to_yaml(), flush=True)
+
+    from grpo.trainer import GRPOTrainer
+
+    # A dry run is often made on a smaller machine than the run itself.
+    trainer = GRPOTrainer(config, check_memory=not arguments.dry_run)
+    if not arguments.dry_run:
+        trainer.train()
+        return
+    problem = trainer.problems[0]
+    prompt = trainer.chat.prompt(problem)
+    heading = f"# The prompt of problem {problem.id}, {len(prompt.ids)} tokens:"
+    print(printable(f"{heading}\n{prompt.text}"), flush=True)
+    say(trainer.summary())
+
+
+def _data(arguments: Namespace) -> None:
+    """Print the problems as they are read, as JSON Lines."""
+    from grpo.config import Config
+    from grpo.data.sources import load_problems
+    from grpo.recipes import apply_overrides
+
+    values = {"model": "none", "data": {"source": arguments.source, "limit": arguments.limit}}
+    overrides = [f"data.{override.removeprefix('data.')}" for override in arguments.overrides]
+    for problem in load_problems(Config(**apply_overrides(values, overrides, Config)).data):
+        _emit({"id": problem.id, "question": problem.question, "answer": problem.answer})
+
+
+def _grade(arguments: Namespace) -> None:
+    """Grade responses, and print a JSON line for each."""
+    from grpo.data.grade_file import grade_file
+
+    for verdict in grade_file(arguments.file):
+        _emit({"correct": verdict.correct, "extracted": verdict.extracted})
+
+
+def _demo(arguments: Namespace) -> None:
+    """Teach a small model to overthink, then train that out with PEAR. Runs on a CPU."""
+    from grpo.config import Config
+    from grpo.demo import run_demo
+
+    run_demo(Config.load("demo.yaml", arguments.overrides))
+
+
+def _emit(row: dict[str, Any]) -> None:
+    print(json.dumps(row))

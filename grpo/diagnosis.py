@@ -1,0 +1,36 @@
+"""Telling the user, in the step where it shows, that there is little or nothing to learn from."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from grpo.config import Config
+
+NEARLY_ALL = 0.9
+
+
+def diagnose(metrics: Mapping[str, Any], config: Config) -> Iterator[tuple[str, str]]:
+    """Each trouble's kind, and what to say about it."""
+    if metrics["truncated"] >= NEARLY_ALL:
+        yield (
+            "cut off",
+            f"{metrics['truncated']:.0%} of the responses were cut off, and one that is cut off "
+            f"while thinking is wrong. Raise rollout.max_tokens (now {config.rollout.max_tokens}).",
+        )
+    elif metrics["accuracy"] == 0:
+        yield (
+            "all wrong",
+            "Every response was wrong, so accuracy teaches nothing. Choose an easier data.source "
+            "or a stronger model, or raise rollout.group_size. `grpo data` shows the gold answers.",
+        )
+    if metrics["thinking_tokens"] == 0:
+        yield (
+            "no thinking",
+            "No response had a think phase (<think> ... </think>), so there is no thinking to "
+            "shorten. Set model to a reasoning model; `make demo` makes a small one.",
+        )
+    if metrics["tied_groups"] == 1 and metrics["accuracy"] > 0:
+        yield (
+            "tied",
+            "In every group all the rewards were equal, so every advantage is 0. Raise "
+            "rollout.group_size or rollout.temperature, or choose a harder data.source.",
+        )

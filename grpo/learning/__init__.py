@@ -1,0 +1,1 @@
+"""Turning token ids and a loss into new weights."""

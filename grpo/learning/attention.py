@@ -1,0 +1,150 @@
+"""Attention on a prefix tree: a node sees its ancestors and itself.
+
+A branch's keys are its whole path, and its queries are the end of that path, so the causal mask
+is aligned at the bottom right. No mask ever spans the batch.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+
+from grpo.hardware import has_native_bf16
+from grpo.learning.packing import Branch
+
+TREE_ATTENTION = "grpo_tree"
+QUERY_BLOCK = 128
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From query, key and value, each [nodes, heads, head size], to an output shaped as the query."""
+
+
+def tree_attention(branches: Sequence[Branch], dtype: torch.dtype) -> Attend:
+    """The fastest attention for this tree on its device."""
+    device = branches[0].path.device
+    if device.type == "cuda" and dtype == torch.bfloat16 and has_native_bf16(device):
+        return flash_attention(branches)
+    return lambda query, key, value: _BlockedAttention.apply(query, key, value, branches)
+
+
+def flash_attention(branches: Sequence[Branch]) -> Attend:
+    """One call of torch's variable-length flash kernel, with each branch as a sequence."""
+    paths = torch.cat([branch.path for branch in branches])
+    query_lengths = [branch.nodes.stop - branch.nodes.start for branch in branches]
+    key_lengths = [len(branch.path) for branch in branches]
+    offsets = [
+        paths.new_tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        for lengths in (query_lengths, key_lengths)
+    ]
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Any:
+        # torch 2.11's kernel takes no grouped heads.
+        group = query.shape[1] // key.shape[1]
+        key, value = (x[paths].repeat_interleave(group, dim=1) for x in (key, value))
+        return varlen_attn(
+            query.contiguous(),
+            key,
+            value,
+            offsets[0],
+            offsets[1],
+            max(query_lengths),
+            max(key_lengths),
+            window_size=(-1, 0),
+        )
+
+    return attend
+
+
+class _BlockedAttention(torch.autograd.Function):
+    """Plain matrix products on a block of queries at a time, for any device.
+
+    The backward pass computes each block again, so memory is linear in the length. In bf16 this
+    is about three times as fast as torch's fused CPU kernel.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, branches: Sequence[Branch]
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.branches = branches
+        query, pairs = _by_key_head(query, key), _pairs(key, value)
+        output = torch.empty_like(query)
+        for branch in branches:
+            on_path = pairs.index_select(2, branch.path)
+            for nodes, visible in _blocks(branch):
+                output[:, nodes] = _attend_block(query[:, nodes], *on_path[:, :, :visible])
+        return _by_node(output)
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        query, key, value = (saved.detach() for saved in ctx.saved_tensors)
+        query, pairs = _by_key_head(query, key), _pairs(key, value)
+        output_grad = _by_key_head(output_grad, key)
+        query_grad = torch.empty_like(query)
+        pairs_grad = torch.zeros_like(pairs, dtype=torch.float32)
+        for branch in ctx.branches:
+            on_path = pairs.index_select(2, branch.path)
+            on_path_grad = torch.zeros_like(on_path, dtype=torch.float32)
+            for nodes, visible in _blocks(branch):
+                block = (query[:, nodes], *on_path[:, :, :visible])
+                inputs = [tensor.detach().requires_grad_() for tensor in block]
+                with torch.enable_grad():
+                    output = _attend_block(*inputs)
+                grads = torch.autograd.grad(output, inputs, output_grad[:, nodes])
+                query_grad[:, nodes] = grads[0]
+                on_path_grad[0, :, :visible] += grads[1]
+                on_path_grad[1, :, :visible] += grads[2]
+            pairs_grad.index_add_(2, branch.path, on_path_grad)
+        key_grad, value_grad = pairs_grad.to(key.dtype).transpose(1, 2)
+        return _by_node(query_grad), key_grad, value_grad, None
+
+
+def _blocks(branch: Branch) -> Iterator[tuple[slice, int]]:
+    """Each block of a branch's nodes, and how much of the path its last node sees."""
+    end = branch.nodes.stop
+    for start in range(branch.nodes.start, end, QUERY_BLOCK):
+        stop = min(start + QUERY_BLOCK, end)
+        yield slice(start, stop), len(branch.path) - (end - stop)
+
+
+def _attend_block(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    _, nodes, group, size = query.shape
+    scores = (query * size**-0.5).flatten(1, 2) @ key.mT
+    future = query.new_full((nodes, nodes), -torch.inf).triu_(1).repeat_interleave(group, dim=0)
+    scores.detach()[:, :, -nodes:] += future  # a constant, which autograd need not see
+    return (scores.softmax(-1) @ value).view_as(query)
+
+
+def _by_key_head(query: Tensor, key: Tensor) -> Tensor:
+    """To [key heads, nodes, group, size]: heads that share a key go in one matrix product."""
+    return query.unflatten(1, (key.shape[1], -1)).transpose(0, 1).contiguous()
+
+
+def _by_node(grouped: Tensor) -> Tensor:
+    return grouped.transpose(0, 1).flatten(1, 2)
+
+
+def _pairs(key: Tensor, value: Tensor) -> Tensor:
+    """[key or value, key heads, nodes, size]"""
+    return torch.stack([key.transpose(0, 1), value.transpose(0, 1)])
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    attend: Attend,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    return attend(*(x[0].transpose(0, 1) for x in (query, key, value)))[None], None
+
+
+AttentionInterface.register(TREE_ATTENTION, _attend)

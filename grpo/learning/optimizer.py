@@ -1,0 +1,91 @@
+"""AdamW on fp32 master weights, whatever precision the model computes in."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from grpo.learning.settings import LearnerSettings
+
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+class MasterOptimizer:
+    """Keeps a model's trainable fp32 weights as masters, and leaves it copies in `dtype`.
+
+    bf16 has eight bits of precision: an update at a learning rate of 1e-6 would vanish in it, and
+    so would one micro-batch's share of a long sum of gradients.
+    """
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, settings: LearnerSettings) -> None:
+        self.max_norm = settings.max_grad_norm
+        self.working = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.masters = {name: parameter.data for name, parameter in self.working.items()}
+        self.gradients = {name: torch.zeros_like(master) for name, master in self.masters.items()}
+        for name, parameter in self.working.items():
+            self.masters[name].grad = self.gradients[name]
+            parameter.data = parameter.data.to(dtype)  # in fp32, still the master's memory
+            parameter.register_post_accumulate_grad_hook(partial(_collect, self.gradients[name]))
+        self.adam = torch.optim.AdamW(
+            self.masters.values(),
+            betas=settings.adam_betas,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+
+    def step(self, learning_rate: float) -> float:
+        """Apply and clear the gradient. Returns its norm before clipping."""
+        norm = nn.utils.get_total_norm(self.gradients.values())
+        if not norm.isfinite():
+            raise FloatingPointError("the gradient is not finite; the weights were not changed")
+        if self.max_norm is not None and norm > self.max_norm:
+            nn.utils.clip_grads_with_norm_(self.masters.values(), self.max_norm, norm)
+        self.adam.param_groups[0]["lr"] = learning_rate
+        self.adam.step()
+        self.adam.zero_grad(set_to_none=False)
+        self._refresh_working_copies()
+        return float(norm)
+
+    @contextmanager
+    def masters_in_model(self) -> Iterator[None]:
+        """Let the model show its fp32 weights, so that saving it keeps every update."""
+        copies = {name: parameter.data for name, parameter in self.working.items()}
+        try:
+            for name, parameter in self.working.items():
+                parameter.data = self.masters[name]
+            yield
+        finally:
+            for name, parameter in self.working.items():
+                parameter.data = copies[name]
+
+    def save(self, path: Path) -> None:
+        tensors = {}
+        for name, master in self.masters.items():
+            tensors[f"weight/{name}"] = master
+            tensors |= {f"{key}/{name}": self.adam.state[master][key] for key in _ADAM_STATE}
+        save_file(tensors, path)
+
+    def load(self, path: Path) -> None:
+        with safe_open(path, "pt") as saved:
+            for name, master in self.masters.items():
+                master.copy_(saved.get_tensor(f"weight/{name}"))
+                self.adam.state[master] = {
+                    key: saved.get_tensor(f"{key}/{name}").to(master.device, copy=True)
+                    for key in _ADAM_STATE
+                }
+        self._refresh_working_copies()
+
+    def _refresh_working_copies(self) -> None:
+        for name, parameter in self.working.items():
+            parameter.data.copy_(self.masters[name])
+
+
+def _collect(total: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    total += parameter.grad
+    parameter.grad = None

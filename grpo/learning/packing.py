@@ -1,0 +1,101 @@
+"""Packing sequences into prefix trees, so that a token they share is computed once.
+
+In sorted order, a sequence shares most with the one just before it. So each adds one branch to
+the tree: its tokens past that common prefix. There is no padding.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from grpo.core import TokenIds
+
+
+class Example(Protocol):
+    """The response's tokens are the loss's targets; the prompt's are only read."""
+
+    @property
+    def prompt_ids(self) -> TokenIds: ...
+    @property
+    def response_ids(self) -> TokenIds: ...
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Consecutive nodes, each the child of the one before."""
+
+    nodes: slice
+    path: Tensor  # [depth] the nodes from the root to the branch's end: what it attends to
+
+
+@dataclass(frozen=True)
+class Tree:
+    """One micro-batch. Nodes and targets are apart: a shared node has a target in each example."""
+
+    members: list[int]  # the examples that it holds, in the order of their targets
+    branches: list[Branch]
+    token_ids: Tensor  # [nodes]
+    positions: Tensor  # [nodes]
+    predictors: Tensor  # [predictors] the nodes that some target follows
+    target_rows: Tensor  # [targets] an index into `predictors`
+    target_ids: Tensor  # [targets]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    index: int
+    inputs: NDArray[np.int64]  # all but the last token, which predicts nothing
+    shared: int  # how many of them the entry before has too
+
+
+def pack(examples: Sequence[Example], budget: int, device: torch.device) -> Iterator[Tree]:
+    """Trees of at most `budget` nodes. A sequence longer than that gets a tree to itself."""
+    inputs = [(*example.prompt_ids, *example.response_ids)[:-1] for example in examples]
+    entries: list[_Entry] = []
+    nodes = 0
+    for index in sorted(range(len(examples)), key=inputs.__getitem__):
+        tokens = np.array(inputs[index], dtype=np.int64)
+        shared = _common_prefix(entries[-1].inputs, tokens) if entries else 0
+        if entries and nodes + len(tokens) - shared > budget:
+            yield _grow(entries, examples, device)
+            entries, nodes, shared = [], 0, 0
+        entries.append(_Entry(index, tokens, shared))
+        nodes += len(tokens) - shared
+    if entries:
+        yield _grow(entries, examples, device)
+
+
+def _common_prefix(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _grow(entries: list[_Entry], examples: Sequence[Example], device: torch.device) -> Tree:
+    def joined(parts: Sequence[Sequence[int] | NDArray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(device)
+
+    branches, predecessors = [], []
+    path, start = np.arange(0), 0
+    for entry in entries:
+        stop = start + len(entry.inputs) - entry.shared
+        path = np.concatenate([path[: entry.shared], np.arange(start, stop)])
+        if stop > start:
+            branches.append(Branch(slice(start, stop), joined([path])))
+        predecessors.append(path[len(examples[entry.index].prompt_ids) - 1 :])
+        start = stop
+    predictors, target_rows = np.unique(np.concatenate(predecessors), return_inverse=True)
+    return Tree(
+        members=[entry.index for entry in entries],
+        branches=branches,
+        token_ids=joined([entry.inputs[entry.shared :] for entry in entries]),
+        positions=joined([np.arange(entry.shared, len(entry.inputs)) for entry in entries]),
+        predictors=joined([predictors]),
+        target_rows=joined([target_rows]),
+        target_ids=joined([examples[entry.index].response_ids for entry in entries]),
+    )

@@ -1,0 +1,49 @@
+"""The learner's part of the `train` section of a config."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from grpo.settings import Settings
+
+_Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class LoraSettings(Settings):
+    rank: PositiveInt = 16
+    """Of the adapters, which go on all seven projections of every layer."""
+    alpha: PositiveFloat = 32.0
+    """An adapter's output is scaled by alpha / rank."""
+
+
+class LearnerSettings(Settings):
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up."""
+    warmup_ratio: float = Field(0.0, ge=0, le=1)
+    """The share of the steps over which the rate rises."""
+    adam_betas: tuple[_Decay, _Decay] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decay of every trained weight."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """The gradient is clipped to this norm; null for no clipping."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Of the computation; master weights are fp32. `auto` is bf16 where the hardware has it."""
+    lora: LoraSettings | None = None
+    """Train adapters; null trains every weight."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in one forward pass; null is 16,384 on a GPU and 2,048 on a CPU."""
+    gradient_checkpointing: Literal["auto"] | bool = "auto"
+    """`auto` recomputes activations only in a micro-batch too large to keep them."""
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        """The rate at `step`, counted from 1. No step is wasted on a rate of 0."""
+        warmup = round(self.warmup_ratio * steps)
+        if step <= warmup:
+            return self.lr * step / warmup
+        done = (step - 1 - warmup) / (steps - warmup)
+        shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.lr * shares[self.schedule]

@@ -1,0 +1,118 @@
+"""The numbers and the rollouts that a step leaves in the run folder."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo import objective
+from grpo.core import PerRollout, Rollout
+from grpo.learning.learner import Scores
+from grpo.objective import ObjectiveSettings, Sample
+from grpo.rewards.terms import RewardedGroup
+
+Metrics = dict[str, Any]
+PHASES = ("sample", "grade", "score", "reward", "update", "send")
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimiser step."""
+
+    loss: float
+    grad_norm: float
+    scored: list[tuple[Sample, Scores]]
+
+
+class Clock:
+    def __init__(self, on_phase: Callable[[str], None]) -> None:
+        self.on_phase = on_phase
+        self.started = time.perf_counter()
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        self.on_phase(phase)
+        start = time.perf_counter()
+        yield
+        self.seconds[phase] += time.perf_counter() - start
+
+    def metrics(self) -> Metrics:
+        phases = {f"seconds/{phase}": seconds for phase, seconds in self.seconds.items()}
+        return {"seconds": time.perf_counter() - self.started, **phases}
+
+
+def response_metrics(rollouts: Sequence[Rollout]) -> Metrics:
+    return {
+        "sampled_tokens": sum(len(r.response_ids) for r in rollouts),
+        "accuracy": fmean(r.correct for r in rollouts),
+        "mean_tokens": fmean(len(r.response_ids) for r in rollouts),
+        "thinking_tokens": fmean(r.thinking_tokens for r in rollouts),
+        "answer_tokens": fmean(r.answer_tokens for r in rollouts),
+        "truncated": fmean(r.truncated for r in rollouts),
+        "closed_thinking": fmean(r.phases.closed for r in rollouts),
+        "grading_timeouts": sum(r.verdict.timed_out for r in rollouts),
+    }
+
+
+def reward_metrics(batch: Sequence[RewardedGroup]) -> Metrics:
+    columns: dict[str, list[float]] = defaultdict(list)
+    for rewarded in batch:
+        columns["reward"].extend(rewarded.total)
+        for name, values in (rewarded.terms | rewarded.notes).items():
+            columns[f"reward/{name}"].extend(values)
+    means = {name: fmean(values) for name, values in columns.items()}
+    return means | {"tied_groups": fmean(objective.is_tied(each.total) for each in batch)}
+
+
+def update_metrics(updates: Sequence[Update], settings: ObjectiveSettings) -> Metrics:
+    """Means over the tokens that went through the learner; None where there were none."""
+    scored = [(sample, scores) for update in updates for sample, scores in update.scored]
+
+    def clipped(sample: Sample, scores: Scores) -> Tensor:
+        ratio = objective.probability_ratio(sample.rollout, scores)
+        above, below = ratio > 1 + settings.clip_high, ratio < 1 - settings.clip_low
+        return above & (sample.advantage > 0) | below & (sample.advantage < 0)
+
+    return {
+        "entropy/thinking": _mean(s.entropy[x.rollout.phases.thinking] for x, s in scored),
+        "entropy/answer": _mean(s.entropy[x.rollout.phases.answer] for x, s in scored),
+        "kl": _mean(objective.kl(s) for _, s in scored) if settings.kl_coef else None,
+        "clipped": _mean(clipped(x, s) for x, s in scored),
+        "sampler_gap": _mean(objective.sampler_gap(x.rollout, s).abs() for x, s in scored),
+        "loss": fmean(update.loss for update in updates) if updates else None,
+        "grad_norm": fmean(update.grad_norm for update in updates) if updates else None,
+    }
+
+
+def rollout_records(
+    step: int, batch: Sequence[RewardedGroup], advantages: Sequence[PerRollout]
+) -> Iterator[dict[str, Any]]:
+    for rewarded, group_advantages in zip(batch, advantages, strict=True):
+        for index, rollout in enumerate(rewarded.group.rollouts):
+            yield {
+                "step": step,
+                "problem_id": rewarded.group.problem.id,
+                "prompt_ids": rollout.prompt_ids,
+                "response_ids": rollout.response_ids,
+                "text": rollout.text,
+                "correct": rollout.correct,
+                "extracted": rollout.verdict.extracted,
+                "truncated": rollout.truncated,
+                "thinking_tokens": rollout.thinking_tokens,
+                "answer_tokens": rollout.answer_tokens,
+                "revised_from": rollout.revised_from,
+                "rewards": {name: values[index] for name, values in rewarded.terms.items()},
+                "advantage": group_advantages[index],
+            }
+
+
+def _mean(parts: Iterable[Tensor]) -> float | None:
+    values = torch.cat([torch.empty(0), *parts])
+    return float(values.mean()) if len(values) else None

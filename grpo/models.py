@@ -1,0 +1,99 @@
+"""Opening a model from the hub or a folder, and refusing those that we would get wrong."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import logging as transformers_logging
+
+from grpo.errors import UserError
+
+# Our attention and head replace the model's. Other families cap or scale their logits, or keep
+# state outside attention, and would train to a wrong result without any error.
+SUPPORTED_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def load_architecture(name: str) -> PreTrainedConfig:
+    with _opening(name):
+        architecture = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if reason := _unsupported(architecture):
+        raise UserError(f"cannot train {name}: {reason}")
+    return architecture
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    with _opening(name):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def load_model(
+    name: str, dtype: torch.dtype, device: torch.device, attention: str = "sdpa"
+) -> PreTrainedModel:
+    architecture = load_architecture(name)
+    with _opening(name), no_progress_bars():
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            name, config=architecture, dtype=dtype, attn_implementation=attention
+        )
+    return model.to(device)
+
+
+def end_token_ids(name: str, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    """Every token that any of the model's files declares to end a response."""
+    declared = [tokenizer.eos_token_id, load_architecture(name).eos_token_id]
+    with suppress(OSError):  # generation_config.json is optional
+        declared.append(GenerationConfig.from_pretrained(name).eos_token_id)
+    lists = [ids if isinstance(ids, list) else [ids] for ids in declared if ids is not None]
+    return frozenset(token for ids in lists for token in ids)
+
+
+def head_size(architecture: PreTrainedConfig) -> int:
+    default = architecture.hidden_size // architecture.num_attention_heads
+    return getattr(architecture, "head_dim", None) or default
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """Hide transformers' bars for reading and writing weights. Those of downloads stay."""
+    previous = transformers_logging.set_tqdm_hook(
+        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(previous)
+
+
+def _unsupported(architecture: PreTrainedConfig) -> str | None:
+    if architecture.model_type not in SUPPORTED_TYPES:
+        supported = ", ".join(SUPPORTED_TYPES)
+        return f"its type is {architecture.model_type}, and the supported types are {supported}"
+    layer_types = getattr(architecture, "layer_types", ["sliding_attention"])
+    if getattr(architecture, "sliding_window", None) and "sliding_attention" in layer_types:
+        return "it has sliding-window attention, which a prefix tree does not express"
+    rope_type = (architecture.rope_parameters or {}).get("rope_type")
+    if rope_type in ("dynamic", "longrope"):
+        return f"its {rope_type} position scaling depends on what else is in the batch"
+    if getattr(architecture, "quantization_config", None):
+        return "its weights are quantised"
+    return None
+
+
+@contextmanager
+def _opening(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        where = "that folder" if Path(name).is_dir() else "the hub, and no folder has that name"
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"cannot load model={name} from {where}: {cause}") from error

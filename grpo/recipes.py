@@ -1,0 +1,121 @@
+"""YAML recipes as plain dicts: finding them, `extends`, and `key=value` overrides."""
+
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel
+from ruamel.yaml import YAML, YAMLError
+
+from grpo.errors import UserError, suggestion
+
+SHIPPED = Path(__file__).parent / "configs"
+# A reward's name may hold dots before its colon: rewards.my_package.scoring:brevity.weight
+_OWN_REWARD = re.compile(r"rewards\.([^:]+:[^.]+)(?:\.(.+))?")
+
+Values = dict[str, Any]
+
+
+def read_recipe(name: str | Path, extended_by: Sequence[Path] = ()) -> Values:
+    path = _find(str(name), extended_by)
+    try:
+        values = _parse(path.read_text(encoding="utf-8-sig"), str(path))
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"cannot read {path} as UTF-8 text: {error}") from error
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold settings, as `key: value` lines")
+    values = {str(key): value for key, value in values.items()}
+    parent = values.pop("extends", None)
+    return _merge(read_recipe(parent, [*extended_by, path]) if parent else {}, values)
+
+
+def apply_overrides(values: Values, overrides: Sequence[str], schema: type[BaseModel]) -> Values:
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UserError(f"an override is written key=value, not {override!r}")
+        own = _OWN_REWARD.fullmatch(key)
+        keys = ["rewards", own[1], *filter(None, (own[2] or "").split("."))] if own else None
+        keys = keys or key.split(".")
+        # Text is taken as typed: `007` and `Answer: {}` are not YAML's number and mapping.
+        as_typed = _takes_text(schema, keys) and text != "null"
+        values = _assign(values, keys, text if as_typed else _parse(text, override))
+    return values
+
+
+def to_yaml(values: Values) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.width = 2**20
+    stream = io.StringIO()
+    yaml.dump(values, stream)
+    return stream.getvalue()
+
+
+def _find(name: str, extended_by: Sequence[Path]) -> Path:
+    """A file, relative to the recipe that names it, or else a shipped recipe."""
+    folder = extended_by[-1].parent if extended_by else Path()
+    candidates = [folder / Path(name).expanduser(), SHIPPED / name, SHIPPED / f"{name}.yaml"]
+    found = [path.resolve() for path in candidates if path.is_file()]
+    # A user's own pear.yaml may extend the shipped one.
+    found = [path for path in found if path not in extended_by[-1:]] or found
+    if not found:
+        hint = suggestion(name, sorted(path.name for path in SHIPPED.glob("*.yaml")))
+        raise UserError(f"{name} is neither a file nor a shipped recipe. {hint}")
+    if found[0] in extended_by:
+        raise UserError(f"{found[0]} extends itself, through {extended_by[-1]}")
+    return found[0]
+
+
+def _parse(text: str, where: str) -> Any:
+    try:
+        # YAML 1.2: 1e-6 is a number, `no` is text, and a key given twice is an error.
+        return YAML(typ="safe", pure=True).load(text)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        raise UserError(f"{where}{line}: {getattr(error, 'problem', error)}") from error
+
+
+def _merge(parent: Values, child: Values, section: tuple[str, ...] = ()) -> Values:
+    merged = dict(parent)
+    for key, value in child.items():
+        if isinstance(value, dict):
+            inherited = merged.get(key)
+            value = _merge(inherited if isinstance(inherited, dict) else {}, value, (*section, key))
+        _put(merged, key, value, section)
+    return merged
+
+
+def _assign(values: Any, keys: Sequence[str], value: Any, section: tuple[str, ...] = ()) -> Values:
+    assigned = dict(values) if isinstance(values, dict) else {}
+    key, *inner = keys
+    if inner:
+        value = _assign(assigned.get(key), inner, value, (*section, key))
+    _put(assigned, key, value, section)
+    return assigned
+
+
+def _put(values: Values, key: str, value: Any, section: tuple[str, ...]) -> None:
+    if section != ("rewards",) or value is not None:
+        values[key] = value
+    elif values.pop(key, None) is None:
+        raise UserError(
+            f"rewards.{key} is null, which removes a reward, but there is none of that name. "
+            f"To add it with its defaults, write `{key}: {{}}`."
+        )
+
+
+def _takes_text(schema: type[BaseModel], keys: Sequence[str]) -> bool:
+    if keys[0] not in schema.model_fields:
+        return False
+    annotation = schema.model_fields[keys[0]].annotation
+    if len(keys) == 1:
+        return annotation in (str, str | None)
+    sections = [
+        kind for kind in (annotation, *get_args(annotation)) if hasattr(kind, "model_fields")
+    ]
+    return any(_takes_text(section, keys[1:]) for section in sections)

@@ -1,0 +1,91 @@
+"""From problems to graded groups, for training and for evaluation alike."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from grpo.core import THINK_CLOSE, THINK_OPEN, Group, Problem, Rollout
+from grpo.data.grading import Grader
+from grpo.data.prompts import ChatFormat, Prompt
+from grpo.data.settings import DataSettings
+from grpo.memory import MemoryPlan
+from grpo.models import end_token_ids, load_architecture, load_tokenizer
+from grpo.sampling.embedded import EmbeddedSampler
+from grpo.sampling.protocol import Completion, Request, Sampler
+from grpo.sampling.settings import RolloutSettings
+
+
+@dataclass(frozen=True)
+class SampledGroup:
+    problem: Problem
+    prompt: Prompt
+    completions: list[Completion]
+
+
+def open_chat(model: str, settings: DataSettings) -> ChatFormat:
+    context = load_architecture(model).max_position_embeddings
+    tokenizer = load_tokenizer(model)
+    return ChatFormat(tokenizer, end_token_ids(model, tokenizer), context, settings)
+
+
+def open_sampler(model: str, chat: ChatFormat, plan: MemoryPlan) -> Sampler:
+    return EmbeddedSampler(
+        model, chat.end_ids, dtype=plan.dtype, device=plan.device, cache_tokens=plan.cache_tokens
+    )
+
+
+def sample_groups(
+    sampler: Sampler,
+    chat: ChatFormat,
+    problems: Sequence[Problem],
+    settings: RolloutSettings,
+    first_seed: int,
+    on_group: Callable[[int, int], None] = lambda done, total: None,
+) -> list[SampledGroup]:
+    """Sample each problem's group. The problems take consecutive seeds."""
+    prompts = [chat.prompt(problem) for problem in problems]
+    requests = [
+        Request(
+            prompt.ids,
+            samples=settings.group_size,
+            max_tokens=min(settings.max_tokens, chat.context - len(prompt.ids)),
+            seed=seed,
+        )
+        for seed, prompt in enumerate(prompts, first_seed)
+    ]
+    finished: dict[int, SampledGroup] = {}
+    for index, completions in sampler.sample(requests, settings.temperature, settings.top_p):
+        finished[index] = SampledGroup(problems[index], prompts[index], completions)
+        on_group(len(finished), len(problems))
+    return [finished[index] for index in range(len(problems))]
+
+
+def grade_groups(grader: Grader, chat: ChatFormat, sampled: Sequence[SampledGroup]) -> list[Group]:
+    responses = [
+        (group, completion, chat.decode(completion.token_ids))
+        for group in sampled
+        for completion in group.completions
+    ]
+    verdicts = grader.grade(
+        [group.problem.answer for group, _, _ in responses],
+        [_as_graded(text, group.prompt, completion) for group, completion, text in responses],
+    )
+    rollouts = (
+        Rollout(
+            prompt_ids=group.prompt.ids,
+            response_ids=completion.token_ids,
+            text=text,
+            truncated=completion.truncated,
+            phases=chat.phases(group.prompt, completion.token_ids),
+            verdict=verdict,
+            sampler_logprobs=completion.logprobs,
+        )
+        for (group, completion, text), verdict in zip(responses, verdicts, strict=True)
+    )
+    return [Group(g.problem, tuple(islice(rollouts, len(g.completions)))) for g in sampled]
+
+
+def _as_graded(text: str, prompt: Prompt, completion: Completion) -> str:
+    """The grader reads text alone, and takes an unclosed `<think>` to mean that no answer came."""
+    unfinished = THINK_CLOSE not in text and (prompt.opens_thinking or completion.truncated)
+    return THINK_OPEN + text if unfinished else text

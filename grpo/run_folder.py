@@ -1,0 +1,194 @@
+"""What a run keeps on disk, and how a later process takes it up again."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from grpo.atomic import discard, flush, replace_text, whole_folder
+from grpo.config import Config
+from grpo.errors import UserError
+
+FORMAT_VERSION = 1
+# These change how long or where a run works, and not what it learns.
+MAY_CHANGE = (
+    "output_dir",
+    "wandb",
+    "rollout.engine",
+    "train.steps",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.micro_batch_tokens",
+    "train.gradient_checkpointing",
+)
+_CONTENTS = ("config.yaml", "metrics.jsonl", "rollouts", "checkpoints", "model")
+
+
+@dataclass(frozen=True)
+class Position:
+    """All that a run needs besides its tensors: the order and the seeds follow from it."""
+
+    step: int = 0
+    problems_drawn: int = 0
+
+
+class RunFolder:
+    def __init__(self, config: Config, inputs: Mapping[str, Any]) -> None:
+        """`inputs` describes what the config does not: a resume must have the same."""
+        self.config, self.inputs = config, dict(inputs)
+        self.path = Path(config.output_dir).expanduser()
+        self.model = self.path / "model"
+        self.run_id = uuid.uuid4().hex[:12]
+        self.exported_step: int | None = None
+
+    @contextmanager
+    def open(self, steps: int) -> Iterator[Position]:
+        """Lock the folder and check that it holds this run. Gives the last checkpoint's place."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"another process is training in {self.path}") from None
+        except OSError as error:
+            raise UserError(f"cannot write to output_dir={self.path}: {error}") from error
+        with lock:
+            self._adopt()
+            position = self._last_position()
+            # Users delete a finished run's checkpoints, and that must not cost them its logs.
+            reached = max(position.step, self.exported_step or 0)
+            if reached > steps:
+                raise UserError(f"{self.path} is at step {reached}, past train.steps={steps}")
+            if position.step < reached and not self.is_finished(steps):
+                raise UserError(f"{self.path} cannot go on: step {reached}'s checkpoint is gone")
+            self._write_manifest()
+            replace_text(self.path / "config.yaml", self.config.to_yaml())
+            self._forget_after(reached)
+            yield position
+
+    def is_finished(self, steps: int) -> bool:
+        return self.exported_step == steps and self.model.exists()
+
+    def record(self, metrics: Mapping[str, Any], rollouts: Iterable[Mapping[str, Any]]) -> None:
+        lines = "".join(json.dumps(rollout) + "\n" for rollout in rollouts)
+        replace_text(self.path / "rollouts" / f"{_name(metrics['step'])}.jsonl", lines)
+        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(metrics) + "\n")
+        flush(self.path / "metrics.jsonl")
+
+    def tensors_at(self, position: Position) -> Path:
+        return self.path / "checkpoints" / _name(position.step) / "learner.safetensors"
+
+    @contextmanager
+    def checkpoint(self, position: Position) -> Iterator[Path]:
+        """Gives the file for the tensors. Older checkpoints go only once this one is whole."""
+        tensors = self.tensors_at(position)
+        with whole_folder(tensors.parent) as partial:
+            state = {"format": FORMAT_VERSION, **asdict(position)}
+            (partial / "state.json").write_text(json.dumps(state))
+            yield partial / tensors.name
+        for old in self._checkpoints()[: -self.config.train.keep_checkpoints]:
+            discard(old)
+
+    @contextmanager
+    def export(self, step: int) -> Iterator[Path]:
+        with whole_folder(self.model) as partial:
+            yield partial
+        self.exported_step = step
+        self._write_manifest()
+
+    def _adopt(self) -> None:
+        """Take over an earlier run's identity, or refuse a folder that holds something else."""
+        if not (self.path / "run.json").exists():
+            if taken := [name for name in _CONTENTS if (self.path / name).exists()]:
+                raise UserError(
+                    f"{self.path} is not a run folder, and its {taken[0]} would be overwritten: "
+                    "choose another output_dir"
+                )
+            return
+        manifest = _read_versioned(self.path / "run.json")
+        if not any(self.path.glob("rollouts/*.jsonl")) and not self._holds_weights():
+            return  # it never finished a step, so there is nothing to mix up
+        now = _flatten(self.config.model_dump(mode="json") | self.inputs)
+        # Through Config, so that a setting added since then has its default.
+        before = Config(**manifest["config"]).model_dump(mode="json")
+        before = _flatten(before | manifest["inputs"])
+        changes = [
+            f"  {key}: {before.get(key)!r} there, {now.get(key)!r} now"
+            for key in sorted(before.keys() | now.keys())
+            if before.get(key) != now.get(key) and not _may_change(key)
+        ]
+        if changes:
+            heading = f"{self.path} holds a different run. Choose another output_dir, or restore:"
+            raise UserError("\n".join([heading, *changes]))
+        self.run_id, self.exported_step = manifest["run_id"], manifest["exported_step"]
+
+    def _holds_weights(self) -> bool:
+        return self.model.exists() or bool(self._checkpoints())
+
+    def _write_manifest(self) -> None:
+        manifest = {
+            "format": FORMAT_VERSION,
+            "run_id": self.run_id,
+            "exported_step": self.exported_step,
+            "inputs": self.inputs,
+            # Apart from config.yaml, which a user may edit and run again.
+            "config": self.config.model_dump(mode="json"),
+        }
+        replace_text(self.path / "run.json", json.dumps(manifest, indent=2) + "\n")
+
+    def _checkpoints(self) -> list[Path]:
+        return sorted(self.path.glob("checkpoints/step-*[0-9]"), key=_step_of)
+
+    def _last_position(self) -> Position:
+        if checkpoints := self._checkpoints():
+            state = _read_versioned(checkpoints[-1] / "state.json")
+            return Position(state["step"], state["problems_drawn"])
+        return Position()
+
+    def _forget_after(self, step: int) -> None:
+        """Drop half-written checkpoints, and the logs of steps that will be taken again."""
+        for partial in self.path.glob("checkpoints/*.partial"):
+            shutil.rmtree(partial)
+        for file in self.path.glob("rollouts/step-*.jsonl"):
+            if _step_of(file) > step:
+                file.unlink()
+        if (metrics := self.path / "metrics.jsonl").exists():
+            lines = metrics.read_text(encoding="utf-8").splitlines(keepends=True)
+            replace_text(metrics, "".join(lines[:step]))
+
+
+def _read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        version = stored["format"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged, or was not written by a run: {error!r}") from error
+    if version != FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, which needs a newer concise-grpo")
+    return stored
+
+
+def _name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def _step_of(path: Path) -> int:
+    return int(path.stem.removeprefix("step-"))
+
+
+def _may_change(key: str) -> bool:
+    return any(key == free or key.startswith(f"{free}.") for free in MAY_CHANGE)
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        nested = isinstance(value, dict)
+        flat |= _flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+    return flat

@@ -1,0 +1,1 @@
+"""Turning prompts into responses: token ids in, token ids out."""

@@ -1,0 +1,37 @@
+"""What the trainer asks of any engine."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from grpo.core import PerToken, TokenIds
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt_ids: TokenIds
+    samples: int
+    max_tokens: int
+    seed: int
+    """Requests with different seeds share no random numbers, however near the seeds are."""
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    token_ids: TokenIds
+    """With the end token, unless truncated."""
+    logprobs: PerToken
+    """At the sampling temperature and before top-p, which is how the learner takes them."""
+    truncated: bool
+
+
+class Sampler(Protocol):
+    def sample(
+        self, requests: Sequence[Request], temperature: float, top_p: float = 1.0
+    ) -> Iterator[tuple[int, list[Completion]]]:
+        """Yield each request's index and completions as soon as its last one ends."""
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Replace the named weights, one tensor at a time."""

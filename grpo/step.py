@@ -1,0 +1,123 @@
+"""One GRPO step: sample, grade, score, reward, advantages, update, send weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from grpo import objective
+from grpo.config import Config
+from grpo.core import Group, PerRollout, Problem, Rollout
+from grpo.data.grading import Grader
+from grpo.data.order import draw
+from grpo.data.prompts import ChatFormat
+from grpo.learning.learner import Learner
+from grpo.metrics import (
+    Clock,
+    Metrics,
+    Update,
+    response_metrics,
+    reward_metrics,
+    rollout_records,
+    update_metrics,
+)
+from grpo.rewards.terms import RewardedGroup, Rewards
+from grpo.rollouts import SampledGroup, grade_groups, sample_groups
+from grpo.run_folder import Position
+from grpo.sampling.protocol import Sampler
+
+
+@dataclass
+class Stepper:
+    config: Config
+    steps: int
+    problems: Sequence[Problem]
+    chat: ChatFormat
+    sampler: Sampler
+    grader: Grader
+    rewards: Rewards
+    learner: Learner
+    position: Position
+    report: Callable[[str], None]
+    """Told what the step is busy with."""
+
+    def step(self) -> tuple[Metrics, list[dict[str, Any]]]:
+        """Take the next step. Returns its metrics and a record of each rollout."""
+        clock, train = Clock(self.report), self.config.train
+        number = self.position.step + 1
+
+        batch: list[RewardedGroup] = []
+        for _ in range(1 + self.config.rollout.refill_rounds):
+            if not (wanted := self.config.rollout.prompts_per_step - sum(map(self._kept, batch))):
+                break
+            with clock("sample"):
+                sampled = self._sample(wanted)
+            with clock("grade"):
+                groups = grade_groups(self.grader, self.chat, sampled)
+            with clock("score"):
+                groups = self._score(groups)
+            with clock("reward"):
+                batch += map(self.rewards, groups)
+
+        advantages = objective.advantages([rewarded.total for rewarded in batch], train)
+        learning_rate = train.learning_rate(number, self.steps)
+        with clock("update"):
+            updates = [self._update(part, learning_rate) for part in self._split(batch, advantages)]
+        with clock("send"):
+            self.sampler.load_weights(self.learner.changed_weights())
+
+        self.position = replace(self.position, step=number)
+        records = list(rollout_records(number, batch, advantages))
+        metrics = {"step": number, "lr": learning_rate}
+        metrics |= response_metrics([r for rewarded in batch for r in rewarded.group.rollouts])
+        metrics |= reward_metrics(batch) | update_metrics(updates, train)
+        return metrics | clock.metrics(), records
+
+    def _sample(self, count: int) -> list[SampledGroup]:
+        config, drawn = self.config, self.position.problems_drawn
+        self.position = replace(self.position, problems_drawn=drawn + count)
+        return sample_groups(
+            self.sampler,
+            self.chat,
+            draw(self.problems, drawn, count, config.seed if config.data.shuffle else None),
+            config.rollout,
+            first_seed=(config.seed << 64) + drawn,
+            on_group=lambda done, total: self.report(f"sample {done}/{total}"),
+        )
+
+    def _score(self, groups: list[Group]) -> list[Group]:
+        """Run the old policy on only those rollouts for which something will read the result."""
+        train = self.config.train
+        policy_moves = train.updates_per_batch * train.epochs_per_batch > 1
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        wanted = [r for r in rollouts if policy_moves or self.rewards.read_entropy_of(r)]
+        scored: dict[Rollout, Rollout] = {
+            rollout: replace(
+                rollout,
+                old_entropy=scores.entropy.numpy(),
+                old_logprobs=scores.logprobs.numpy() if policy_moves else None,
+            )
+            for rollout, scores in zip(wanted, self.learner.score(wanted), strict=True)
+        }
+        return [replace(g, rollouts=tuple(scored.get(r, r) for r in g.rollouts)) for g in groups]
+
+    def _kept(self, rewarded: RewardedGroup) -> bool:
+        return not (self.config.rollout.refill_rounds and objective.is_tied(rewarded.total))
+
+    def _split(
+        self, batch: Sequence[RewardedGroup], advantages: Sequence[PerRollout]
+    ) -> list[list[tuple[Group, PerRollout]]]:
+        """The groups of each optimiser step."""
+        train = self.config.train
+        kept = [(r.group, a) for r, a in zip(batch, advantages, strict=True) if self._kept(r)]
+        parts = [kept[first :: train.updates_per_batch] for first in range(train.updates_per_batch)]
+        return [part for part in parts if part] * train.epochs_per_batch
+
+    def _update(self, groups: Sequence[tuple[Group, PerRollout]], learning_rate: float) -> Update:
+        train = self.config.train
+        samples = objective.weigh(groups, train, self.config.rollout.max_tokens)
+        # Without the KL term no advantage means no gradient. It has counted in the mean already.
+        samples = [sample for sample in samples if sample.advantage or train.kl_coef]
+        loss, scores = self.learner.accumulate(samples, partial(objective.loss, settings=train))
+        grad_norm = self.learner.optimizer.step(learning_rate)
+        return Update(loss, grad_norm, list(zip(samples, scores, strict=True)))

@@ -1,0 +1,57 @@
+"""Sending a run's metrics to Weights & Biases, when the config asks for it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+from grpo.errors import UserError
+from grpo.settings import Settings
+
+
+class WandbSettings(Settings):
+    project: str = "concise-grpo"
+    """The wandb project."""
+    entity: str | None = None
+    """The team or user; null is your default."""
+    name: str | None = None
+    """The run's name; null is the run folder's."""
+    mode: Literal["online", "offline"] | None = None
+    """`offline` writes to the run folder only; null leaves it to WANDB_MODE."""
+
+    def check_installed(self) -> None:
+        spec = find_spec("wandb")
+        if spec is None or spec.origin is None:  # a folder of logs named wandb has no origin
+            raise UserError("the config asks for wandb, which is not installed: pip install wandb")
+
+
+@contextmanager
+def tracker(
+    settings: WandbSettings | None, folder: Path, run_id: str, config: dict[str, Any]
+) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """A function that takes each step's metrics."""
+    if settings is None:
+        yield lambda metrics: None
+        return
+
+    import wandb
+
+    try:
+        run = wandb.init(
+            project=settings.project,
+            entity=settings.entity,
+            name=settings.name or folder.name,
+            mode=settings.mode,
+            dir=folder,
+            id=run_id,
+            resume="allow",
+            config=config,
+            settings=wandb.Settings(console="off"),  # it would record every redraw of the bar
+        )
+    except wandb.Error as error:
+        raise UserError(f"wandb did not start: {error} Or set wandb.mode=offline.") from error
+    with run:
+        # Our own axis: a resume repeats the steps after its checkpoint, which wandb's refuses.
+        run.define_metric("*", step_metric="step")
+        yield lambda metrics: run.log({k: v for k, v in metrics.items() if v is not None})

@@ -1,0 +1,94 @@
+"""A run's reward: the weighted sum of named terms, each checked as it returns."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from grpo.core import Group, PerRollout, Rollout
+from grpo.errors import UserError
+from grpo.rewards.entropy import reads_entropy
+from grpo.rewards.registry import find_reward
+
+
+@dataclass(frozen=True)
+class RewardedGroup:
+    group: Group
+    total: PerRollout
+    terms: dict[str, PerRollout]
+    """By name, before weighting."""
+    notes: dict[str, PerRollout]
+    """What else the rewards returned, as `reward name/key`."""
+
+
+@dataclass(frozen=True)
+class _Term:
+    name: str
+    function: Callable
+    weight: float = 1.0
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        try:
+            inspect.signature(self.function).bind("group", **self.options)
+        except TypeError as error:
+            raise UserError(
+                f"reward {self.name} must be a function of a group and its options: {error}"
+            ) from error
+
+    def __call__(self, group: Group) -> dict[str, PerRollout]:
+        where = f"reward {self.name} on problem {group.problem.id}"
+        try:
+            result = self.function(group, **self.options)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from error
+        except Exception as error:  # a fault in code keeps its traceback
+            error.add_note(f"Raised by {where}.")
+            raise
+        columns = result if isinstance(result, Mapping) else {"reward": result}
+        if "reward" not in columns:
+            raise UserError(f"{where} returned a dict without the key 'reward'")
+        return {key: _checked(each, len(group.rollouts), where) for key, each in columns.items()}
+
+
+class Rewards:
+    def __init__(
+        self, configured: Mapping[str, Mapping[str, Any]], functions: Sequence[Callable] = ()
+    ) -> None:
+        self.terms: dict[str, _Term] = {}
+        for name, settings in configured.items():
+            options = dict(settings)
+            self.terms[name] = _Term(name, find_reward(name), options.pop("weight"), options)
+        for function in functions:
+            named = getattr(function, "func", function)  # through functools.partial
+            name = getattr(named, "__name__", type(named).__name__)
+            name = f"{name}_{len(self.terms) + 1}" if name in self.terms else name
+            self.terms[name] = _Term(name, function)
+        if not self.terms:
+            raise UserError("there is no reward: add one, such as rewards.accuracy={}")
+
+    def read_entropy_of(self, rollout: Rollout) -> bool:
+        return any(reads_entropy(term.function, rollout) for term in self.terms.values())
+
+    def __call__(self, group: Group) -> RewardedGroup:
+        total, terms, notes = np.zeros(len(group.rollouts)), {}, {}
+        for name, term in self.terms.items():
+            columns = term(group)
+            terms[name] = columns.pop("reward")
+            total += term.weight * terms[name]
+            notes |= {f"{name}/{key}": values for key, values in columns.items()}
+        return RewardedGroup(group, total, terms, notes)
+
+
+def _checked(values: Any, count: int, where: str) -> PerRollout:
+    try:
+        numbers = np.array([float(value) for value in values])
+    except (TypeError, ValueError):
+        numbers = np.array([])
+    if len(numbers) != count or not np.isfinite(numbers).all():
+        raise UserError(
+            f"{where} must return {count} finite numbers, one a rollout, not {values!r:.200}"
+        )
+    return numbers
