@@ -13,7 +13,7 @@ from grpo.core import THINK_CLOSE, THINK_OPEN
 from grpo.errors import UserError
 
 LEVELS = (1, 2, 3)
-SIZES = {"train": 4096, "test": 384}
+SIZES = {"train": 4096, "test": 256}
 
 _NAMES = ("Ada", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gus", "Hana", "Ivan", "June", "Kai", "Lena")
 _THINGS = ("apples", "books", "coins", "cards", "shells", "stamps", "pens", "marbles", "stickers")

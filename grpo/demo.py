@@ -15,8 +15,8 @@ from grpo.data.settings import DataSettings
 from grpo.data.sources import load_problems
 from grpo.hardware import tune_process
 from grpo.learning.learner import Learner
+from grpo.learning.memory import plan_memory
 from grpo.learning.settings import LearnerSettings
-from grpo.memory import plan_memory
 from grpo.metrics import response_metrics
 from grpo.rollouts import grade_groups, open_chat, open_sampler, sample_groups
 from grpo.sampling.settings import RolloutSettings
@@ -25,7 +25,7 @@ from grpo.trainer import GRPOTrainer
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_START = LearnerSettings(lr=3e-4, schedule="linear", warmup_ratio=0.1)
-WARM_START_STEPS, WARM_START_BATCH = 100, 8
+WARM_START_STEPS, WARM_START_BATCH = 40, 8
 TEST_PROBLEMS = DataSettings(source="demo", split="test")
 # The papers' evaluation settings, but for the length.
 TEST_SAMPLING = RolloutSettings(group_size=1, max_tokens=384, temperature=0.6, top_p=0.95)

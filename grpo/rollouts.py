@@ -8,7 +8,7 @@ from grpo.core import THINK_CLOSE, THINK_OPEN, Group, Problem, Rollout
 from grpo.data.grading import Grader
 from grpo.data.prompts import ChatFormat, Prompt
 from grpo.data.settings import DataSettings
-from grpo.memory import MemoryPlan
+from grpo.learning.memory import MemoryPlan
 from grpo.models import end_token_ids, load_architecture, load_tokenizer
 from grpo.sampling.embedded import EmbeddedSampler
 from grpo.sampling.protocol import Completion, Request, Sampler

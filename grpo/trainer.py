@@ -16,7 +16,7 @@ from grpo.diagnosis import diagnose
 from grpo.errors import UserError
 from grpo.hardware import tune_process
 from grpo.learning.learner import Learner
-from grpo.memory import plan_memory
+from grpo.learning.memory import plan_memory
 from grpo.rewards.terms import Rewards
 from grpo.rollouts import open_chat, open_sampler
 from grpo.run_folder import Position, RunFolder

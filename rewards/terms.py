@@ -84,8 +84,8 @@ class Rewards:
 
 def _checked(values: Any, count: int, where: str) -> PerRollout:
     try:
-        numbers = np.array([float(value) for value in values])
-    except (TypeError, ValueError):
+        numbers = np.array([value.__float__() for value in values])  # float() would take text
+    except (AttributeError, TypeError, ValueError):
         numbers = np.array([])
     if len(numbers) != count or not np.isfinite(numbers).all():
         raise UserError(

@@ -1,8 +1,13 @@
+import logging
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+# The tests compare with CPU references; those of the CUDA paths choose their device themselves.
+os.environ["ACCELERATE_USE_CPU"] = "true"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,3 +20,35 @@ def public_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set GRPO_TEST_DATA to a folder of public data (docs/development.md)")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """The folder of a tiny random model, by its type and its tokenizer's family."""
+    import tiny
+
+    @cache
+    def folder(model_type="qwen2", family="qwen3"):
+        return tiny.save_model(tmp_path_factory.mktemp(model_type), model_type, family)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(models):
+    return models()
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """A real chat model, downloaded on first use (270 MB)."""
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(autouse=True)
+def _logging_as_in_a_new_process():
+    yield
+    logger = logging.getLogger("grpo")
+    logger.handlers.clear()
+    logger.setLevel(logging.NOTSET)
+    logger.propagate = True

@@ -17,7 +17,7 @@ from grpo.hardware import has_native_bf16
 from grpo.learning.packing import Branch
 
 TREE_ATTENTION = "grpo_tree"
-QUERY_BLOCK = 128
+QUERY_BLOCK = 256
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From query, key and value, each [nodes, heads, head size], to an output shaped as the query."""

@@ -12,6 +12,8 @@ from torch import Tensor
 
 # Logits held at once: within the cache on a CPU, enough to keep a GPU busy.
 LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**27}
+# exp(-50) is lost in any fp32 sum here, and on a CPU an exp that underflows is 15 times slower.
+_NEGLIGIBLE = -50.0
 
 
 def score_targets(
@@ -38,7 +40,7 @@ class _ChunkedHead(torch.autograd.Function):
             chosen += logits[rows, columns] * inside
             previous_peak, peak = peak, torch.maximum(peak, logits.amax(1))
             shift = previous_peak - peak
-            exponentials = logits.sub_(peak[:, None]).exp()
+            exponentials = logits.sub_(peak[:, None]).clamp_(min=_NEGLIGIBLE).exp()
             moment = shift.exp() * (moment + shift * total) + logits.mul_(exponentials).sum(1)
             total = shift.exp() * total + exponentials.sum(1)
         normalizer = peak + total.log()
@@ -57,7 +59,8 @@ class _ChunkedHead(torch.autograd.Function):
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for words, logits in _logit_slices(hidden, weight, ctx.temperature):
             # d logprob / d logit = (1 at the target) - probability
-            logit_grad = logits.sub_(normalizer[:, None]).exp_().mul_(row_grad[:, None])
+            probabilities = logits.sub_(normalizer[:, None]).clamp_(min=_NEGLIGIBLE).exp_()
+            logit_grad = probabilities.mul_(row_grad[:, None])
             columns, inside = _locate(ids, words)
             logit_grad.index_put_((rows, columns), grad * inside, accumulate=True)
             logit_grad = logit_grad.to(hidden.dtype)

@@ -15,10 +15,10 @@ from transformers import PreTrainedModel
 from grpo.learning.attention import TREE_ATTENTION, tree_attention
 from grpo.learning.head import score_targets
 from grpo.learning.lora import add_adapters, export_merged, merged_weights
+from grpo.learning.memory import MemoryPlan
 from grpo.learning.optimizer import MasterOptimizer
 from grpo.learning.packing import Example, Tree, pack
 from grpo.learning.settings import LearnerSettings
-from grpo.memory import MemoryPlan
 from grpo.models import load_model, no_progress_bars
 
 E = TypeVar("E", bound=Example)

@@ -12,8 +12,6 @@ from torch import Tensor, nn
 
 from grpo.learning.settings import LearnerSettings
 
-_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
-
 
 class MasterOptimizer:
     """Keeps a model's trainable fp32 weights as masters, and leaves it copies in `dtype`.
@@ -37,6 +35,10 @@ class MasterOptimizer:
             weight_decay=settings.weight_decay,
             fused=True,
         )
+        # Made now rather than by the first step, so that there is always a whole state to save.
+        for master in self.masters.values():
+            moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
+            self.adam.state[master] = {"step": master.new_zeros(()), **moments}
 
     def step(self, learning_rate: float) -> float:
         """Apply and clear the gradient. Returns its norm before clipping."""
@@ -64,21 +66,20 @@ class MasterOptimizer:
                 parameter.data = copies[name]
 
     def save(self, path: Path) -> None:
-        tensors = {}
-        for name, master in self.masters.items():
-            tensors[f"weight/{name}"] = master
-            tensors |= {f"{key}/{name}": self.adam.state[master][key] for key in _ADAM_STATE}
-        save_file(tensors, path)
+        save_file(self._state(), path)
 
     def load(self, path: Path) -> None:
         with safe_open(path, "pt") as saved:
-            for name, master in self.masters.items():
-                master.copy_(saved.get_tensor(f"weight/{name}"))
-                self.adam.state[master] = {
-                    key: saved.get_tensor(f"{key}/{name}").to(master.device, copy=True)
-                    for key in _ADAM_STATE
-                }
+            for name, tensor in self._state().items():
+                tensor.copy_(saved.get_tensor(name))
         self._refresh_working_copies()
+
+    def _state(self) -> dict[str, Tensor]:
+        return {
+            f"{kind}/{name}": tensor
+            for name, master in self.masters.items()
+            for kind, tensor in {"weight": master, **self.adam.state[master]}.items()
+        }
 
     def _refresh_working_copies(self) -> None:
         for name, parameter in self.working.items():

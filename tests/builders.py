@@ -1,0 +1,56 @@
+"""Short ways to make the product's objects."""
+
+import json
+from pathlib import Path
+
+from grpo import Config
+from grpo.config import TrainSettings
+from grpo.core import Group, Phases, Problem, Rollout, Verdict
+from grpo.learning.learner import Learner
+from grpo.learning.memory import plan_memory
+
+PROBLEMS = [{"question": f"What is {n} + 1?", "answer": n + 1, "level": n % 3} for n in range(7)]
+
+
+def rollout(prompt=(1,), response=(2,), correct=False, phases=None, **fields):
+    phases = phases or Phases(slice(0, 0), slice(0, len(response)), closed=False)
+    verdict = Verdict(correct, None)
+    return Rollout(tuple(prompt), tuple(response), "", False, phases, verdict, **fields)
+
+
+def group(*rollouts):
+    return Group(Problem("p7", "?", "1"), rollouts)
+
+
+def learner(model, temperature=1.0, **changes):
+    settings = TrainSettings(**{"precision": "fp32"} | changes)
+    plan = plan_memory(model, settings, max_tokens=64, reference=True)
+    return Learner(model, settings, plan, temperature=temperature, reference=True)
+
+
+def overrides(model, folder, *more):
+    return [
+        f"model={model}",
+        f"output_dir={folder}",
+        "rollout.prompts_per_step=3",
+        "rollout.group_size=4",
+        "rollout.max_tokens=12",
+        "train.steps=3",
+        "train.lr=1e-3",
+        "train.precision=fp32",
+        *more,
+    ]
+
+
+def config(model, folder, *more):
+    return Config.load("pear.yaml", overrides(model, folder, *more))
+
+
+def untied(group):
+    """A random model gets everything wrong, and tied rewards give no gradient."""
+    return [sum(r.response_ids) % 101 / 101 for r in group.rollouts]
+
+
+def json_lines(folder, pattern):
+    files = sorted(Path(folder).glob(pattern))
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
