@@ -114,10 +114,10 @@ def overthinking_solution(story: Story, rng: random.Random) -> str:
 
 def _story(rng: random.Random, level: int) -> Story:
     name, things = rng.choice(_NAMES), rng.choice(_THINGS)
-    start = total = rng.randint(5, 40)
+    start = total = rng.randint(2, 12)
     changes, sentences = [], [f"{name} has {start} {things}."]
     for _ in range(level):
-        amount = rng.randint(2, 15)
+        amount = rng.randint(1, 6)
         loses = amount < total and rng.random() < 0.5
         changes.append(-amount if loses else amount)
         total += changes[-1]

@@ -24,8 +24,8 @@ from grpo.supervised import Demonstration, imitate
 from grpo.trainer import GRPOTrainer
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WARM_START = LearnerSettings(lr=3e-4, schedule="linear", warmup_ratio=0.1)
-WARM_START_STEPS, WARM_START_BATCH = 40, 8
+WARM_START = LearnerSettings(lr=2e-4, schedule="linear", warmup_ratio=0.1)
+WARM_START_STEPS, WARM_START_BATCH = 60, 8
 TEST_PROBLEMS = DataSettings(source="demo", split="test")
 # The papers' evaluation settings, but for the length.
 TEST_SAMPLING = RolloutSettings(group_size=1, max_tokens=384, temperature=0.6, top_p=0.95)

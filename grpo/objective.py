@@ -26,9 +26,9 @@ class ObjectiveSettings(Settings):
     clip_high: PositiveFloat = 0.2
     """The probability ratio is clipped above at 1 + clip_high."""
     advantage_std: Literal["group", "batch", "none"] = "group"
-    """Whose standard deviation of rewards divides an advantage."""
+    """Divide advantages by the standard deviation of the `group`, of the `batch`, or by `none`."""
     loss_mean: Literal["response", "group", "batch", "constant"] = "response"
-    """Average over the tokens of each response, each group or the batch, or over max_tokens."""
+    """Average over the tokens of each `response`, `group` or `batch`, or over a `constant`."""
     importance_cap: PositiveFloat | None = 2.0
     """The most that a token's learner / sampler probability ratio weighs; null for no weights."""
 

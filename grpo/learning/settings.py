@@ -21,7 +21,7 @@ class LearnerSettings(Settings):
     lr: NonNegativeFloat = 1e-6
     """AdamW's peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up."""
+    """How the rate goes on after the warm-up: `constant`, or `linear` or `cosine` toward 0."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
     """The share of the steps over which the rate rises."""
     adam_betas: tuple[_Decay, _Decay] = (0.9, 0.999)
@@ -31,13 +31,13 @@ class LearnerSettings(Settings):
     max_grad_norm: PositiveFloat | None = 1.0
     """The gradient is clipped to this norm; null for no clipping."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of the computation; master weights are fp32. `auto` is bf16 where the hardware has it."""
+    """Compute in `bf16` or `fp32`; `auto` is bf16 where it is native. Master weights are fp32."""
     lora: LoraSettings | None = None
     """Train adapters; null trains every weight."""
     micro_batch_tokens: PositiveInt | None = None
     """Tokens in one forward pass; null is 16,384 on a GPU and 2,048 on a CPU."""
     gradient_checkpointing: Literal["auto"] | bool = "auto"
-    """`auto` recomputes activations only in a micro-batch too large to keep them."""
+    """true, false, or `auto`: recompute activations only in a micro-batch too large for memory."""
 
     def learning_rate(self, step: int, steps: int) -> float:
         """The rate at `step`, counted from 1. No step is wasted on a rate of 0."""

@@ -14,12 +14,22 @@ def draw_tokens(
     """
     probabilities = (logits.float() / temperature).softmax(-1)
     if top_p < 1:
-        weights, order = probabilities.sort(descending=True)
-        weights *= weights.cumsum(-1) - weights < top_p
+        weights, order = _nucleus(probabilities, top_p)
         tokens = order.gather(-1, _invert(weights, uniforms))
     else:
         tokens = _invert(probabilities, uniforms)
     return tokens[:, 0], probabilities.gather(-1, tokens)[:, 0].log()
+
+
+def _nucleus(probabilities: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    """The likeliest tokens and their weights. There are usually few, and a full sort is slow."""
+    words = probabilities.shape[-1]
+    for count in (32, 1024, words):
+        weights, order = probabilities.topk(min(count, words))
+        cumulative = weights.cumsum(-1)
+        if cumulative[:, -1].min() >= top_p:
+            break
+    return weights * (cumulative - weights < top_p), order
 
 
 def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:

@@ -1,0 +1,41 @@
+"""The manual against the product."""
+
+import re
+from pathlib import Path
+from typing import get_args
+
+import builders
+import pytest
+
+from grpo import Config, GRPOTrainer
+
+ROOT = Path(__file__).parents[1]
+
+
+def dotted_keys(settings, prefix=""):
+    for name, field in settings.model_fields.items():
+        kinds = (field.annotation, *get_args(field.annotation))
+        sections = [kind for kind in kinds if hasattr(kind, "model_fields")]
+        yield from dotted_keys(sections[0], f"{prefix}{name}.") if sections else [prefix + name]
+
+
+def test_every_setting_is_listed():
+    listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/settings.md").read_text(), re.M)
+    assert set(listed) - {"wandb", "train.lora"} == set(dotted_keys(Config))
+
+
+def test_every_logged_number_is_explained(model, tmp_path):
+    GRPOTrainer(builders.config(model, tmp_path, "train.steps=1"), [], builders.PROBLEMS).train()
+    page = (ROOT / "docs/runs.md").read_text()
+    for pattern in ("metrics.jsonl", "rollouts/*"):
+        keys = set(builders.json_lines(tmp_path, pattern)[0]) - {"reward/pear"}
+        assert [key for key in keys if f"`{key.removeprefix('seconds/')}`" not in page] == []
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/rewards.md"])
+def test_the_python_examples_run(page, model, tmp_path, monkeypatch):
+    load, small = Config.load, builders.overrides(model, tmp_path, "data.source=demo")
+    monkeypatch.setattr(Config, "load", lambda recipe, more: load(recipe, [*more, *small]))
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S):
+        exec(example, {})
+    assert "reward/brevity" in builders.json_lines(tmp_path, "metrics.jsonl")[0]
