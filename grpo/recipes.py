@@ -109,7 +109,7 @@ def _put(values: Values, key: str, value: Any, section: tuple[str, ...]) -> None
         )
 
 
-def _takes_text(schema: type[BaseModel], keys: Sequence[str]) -> bool:
+def _takes_text(schema: Any, keys: Sequence[str]) -> bool:
     if keys[0] not in schema.model_fields:
         return False
     annotation = schema.model_fields[keys[0]].annotation

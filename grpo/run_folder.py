@@ -187,7 +187,7 @@ def _may_change(key: str) -> bool:
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         nested = isinstance(value, dict)
         flat |= _flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}

@@ -73,7 +73,8 @@ class Rewards:
         return any(reads_entropy(term.function, rollout) for term in self.terms.values())
 
     def __call__(self, group: Group) -> RewardedGroup:
-        total, terms, notes = np.zeros(len(group.rollouts)), {}, {}
+        total, terms = np.zeros(len(group.rollouts)), {}
+        notes: dict[str, PerRollout] = {}
         for name, term in self.terms.items():
             columns = term(group)
             terms[name] = columns.pop("reward")

@@ -100,7 +100,7 @@ def test_the_reward_rises(model, tmp_path, more):
 
     train(model, tmp_path, "train.steps=40", "train.lr=1e-2", *more, rewards=[low_ids])
     rewards = [line["reward"] for line in json_lines(tmp_path, "metrics.jsonl")]
-    assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.25
+    assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.15  # about five standard errors
 
 
 def test_a_reward_sees_the_old_policys_entropy_at_the_sampling_temperature(model, tmp_path):

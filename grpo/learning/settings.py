@@ -13,7 +13,7 @@ _Decay = Annotated[float, Field(ge=0, lt=1)]
 class LoraSettings(Settings):
     rank: PositiveInt = 16
     """Of the adapters, which go on all seven projections of every layer."""
-    alpha: PositiveFloat = 32.0
+    alpha: PositiveInt = 32
     """An adapter's output is scaled by alpha / rank."""
 
 
