@@ -2,7 +2,6 @@ PYTHON ?= python3
 SEED ?= 0
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-DEMO := runs/demo$(if $(filter-out 0,$(SEED)),-seed$(SEED))
 
 .PHONY: install demo test check format bench
 
@@ -16,7 +15,7 @@ install: .venv/installed
 	@touch $@
 
 demo: install
-	$(BIN)/grpo demo seed=$(SEED) model=$(DEMO)/start/model output_dir=$(DEMO)/pear
+	$(BIN)/grpo demo --seed $(SEED)
 
 test: install
 	$(BIN)/pytest

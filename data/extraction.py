@@ -28,6 +28,11 @@ _ANNOUNCEMENT = re.compile(
     """,
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
+# A sentence that only supposes another answer, or comments on the boxed one.
+_ASIDE = re.compile(
+    r"\b(?:if|unless|suppose|otherwise|would|th(?:is|at) answer)\b[^.!?\n]*+\Z", re.IGNORECASE
+)
+_LONGEST_ASIDE = 200
 
 
 class _Box(NamedTuple):
@@ -57,6 +62,12 @@ def extract_answer(response: str) -> str | None:
         other = prose.statement(after[hedge.end() :], firm=True)
         return f"{boxed}, {other}" if other else boxed
     return boxed
+
+
+def declares_answer(response: str) -> bool:
+    """Whether a box or an announcement follows the thinking, and not just some working."""
+    text = response.partition(THINK_CLOSE)[2]
+    return bool(_find_boxes(text) or _announced(text, firm=False))
 
 
 def unbox(text: str) -> str:
@@ -98,7 +109,9 @@ def _announced(text: str, *, firm: bool) -> str | None:
     """What the last "the answer is", or the like, that leads to an answer leads to."""
     end = len(text)
     for announcement in reversed(list(_ANNOUNCEMENT.finditer(text))):
-        if answer := prose.statement(text[announcement.end() : end], firm=firm):
+        lead = announcement.end()
+        aside = firm and _ASIDE.search(text, max(0, lead - _LONGEST_ASIDE), lead)
+        if not aside and (answer := prose.statement(text[lead:end], firm=firm)):
             return answer
         end = announcement.start()
     return None

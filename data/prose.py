@@ -58,6 +58,7 @@ _DENIAL = re.compile(
     r"(?:n't|\b(?:not|never|than|instead of|at least|at most))(?: be| equal(?: to)?)?[ \0]*+$"
 )
 _CIRCUMSTANCE = re.compile(r"\b(?:after|in|over|for|per|on|within|during|from|all|the) $", re.I)
+_BREAKDOWN = re.compile(r"(?<=[\w\0]) \((?=[^()]*\d [a-z]{3})[^()]*+\)")  # "5 pens (2 red, 3 blue)"
 _MOST_WORDS = 10
 
 
@@ -119,6 +120,8 @@ def _sentences(text: str) -> list[str]:
 def _values(sentence: str) -> list[_Value]:
     """The numbers and formulas of a sentence."""
     values, previous_end, bold = [], 0, False
+    if (aside := _BREAKDOWN.search(sentence)) and _MATHEMATICAL.search(sentence, 0, aside.start()):
+        sentence = _BREAKDOWN.sub("", sentence)
     for found in _VALUE.finditer(sentence):
         is_left_side = found[0].rstrip().endswith("=")
         if (found["delimited"] or _MATHEMATICAL.search(found[0])) and not is_left_side:

@@ -62,7 +62,10 @@ def _parser() -> ArgumentParser:
     grade = command("grade", _grade)
     grade.add_argument("file", type=Path, help="JSON Lines with the keys gold and response")
 
-    overrides(command("demo", _demo), "seed=1 output_dir=runs/demo-1")
+    demo = command("demo", _demo)
+    demo.add_argument("--seed", type=int, default=0, help="for every stage")
+    demo.add_argument("--output", type=Path, help="runs/demo, or runs/demo-seedN, by default")
+    overrides(demo, "rewards.pear.alpha=0.5, for the PEAR stage")
     return parser
 
 
@@ -110,10 +113,10 @@ def _grade(arguments: Namespace) -> None:
 
 def _demo(arguments: Namespace) -> None:
     """Teach a small model to overthink, then train that out with PEAR. Runs on a CPU."""
-    from grpo.config import Config
     from grpo.demo import run_demo
 
-    run_demo(Config.load("demo.yaml", arguments.overrides))
+    folder = Path(f"runs/demo-seed{arguments.seed}" if arguments.seed else "runs/demo")
+    run_demo(arguments.output or folder, arguments.seed, arguments.overrides)
 
 
 def _emit(row: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """A run's settings, gathered from the classes that live beside the code they steer."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -65,6 +66,11 @@ class Config(Settings):
 
     def to_yaml(self) -> str:
         return to_yaml(self.model_dump(mode="json"))
+
+    @field_validator("model")
+    @classmethod
+    def _expand_home(cls, model: str) -> str:
+        return os.path.expanduser(model)
 
     @field_validator("rewards")
     @classmethod

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -13,6 +14,7 @@ from grpo.data.demo_task import demo_stories, overthinking_solution
 from grpo.data.grading import Grader
 from grpo.data.settings import DataSettings
 from grpo.data.sources import load_problems
+from grpo.errors import UserError
 from grpo.hardware import tune_process
 from grpo.learning.learner import Learner
 from grpo.learning.memory import plan_memory
@@ -31,8 +33,12 @@ TEST_PROBLEMS = DataSettings(source="demo", split="test")
 TEST_SAMPLING = RolloutSettings(group_size=1, max_tokens=384, temperature=0.6, top_p=0.95)
 
 
-def run_demo(config: Config) -> None:
-    start = Path(config.model)
+def run_demo(folder: Path, seed: int, overrides: Sequence[str] = ()) -> None:
+    start = folder.expanduser() / "start" / "model"
+    own = [f"model={start}", f"output_dir={folder.expanduser() / 'pear'}", f"seed={seed}"]
+    config = Config.load("demo.yaml", [*own, *overrides])
+    if (config.model, config.seed) != (str(start), seed):
+        raise UserError("the demo makes its own model: choose it with --seed and --output")
     say("1/3 Warm start: teaching the model to solve word problems, and to overthink them", "bold")
     if start.exists():
         say(f"Already done, in {start}")

@@ -3,11 +3,13 @@
 import ctypes
 import os
 import platform
+from pathlib import Path
 from typing import Literal
 
 import psutil
 import torch
 
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -33,7 +35,9 @@ def total_memory(device: torch.device) -> int:
     """In bytes. Total rather than free, so that a resumed run makes the same choices."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total
+    host = psutil.virtual_memory().total
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    return host if limit == "max" else min(host, int(limit))
 
 
 def describe(device: torch.device) -> str:

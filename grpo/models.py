@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -34,7 +35,11 @@ def load_architecture(name: str) -> PreTrainedConfig:
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     with _opening(name):
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Some versions of transformers rebuild a tokenizer as the wrong kind, and it drops spaces.
+    if "a b\nc" not in tokenizer.decode(tokenizer.encode("a b\nc")):
+        raise UserError(f"{name}'s tokenizer garbles text: check its files, or update transformers")
+    return tokenizer
 
 
 def load_model(
@@ -93,7 +98,7 @@ def _unsupported(architecture: PreTrainedConfig) -> str | None:
 def _opening(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         where = "that folder" if Path(name).is_dir() else "the hub, and no folder has that name"
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"cannot load model={name} from {where}: {cause}") from error

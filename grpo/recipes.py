@@ -4,18 +4,26 @@ import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from pydantic import BaseModel
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, SafeConstructor, YAMLError
 
 from grpo.errors import UserError, suggestion
+from grpo.settings import Settings
 
 SHIPPED = Path(__file__).parent / "configs"
 # A reward's name may hold dots before its colon: rewards.my_package.scoring:brevity.weight
 _OWN_REWARD = re.compile(r"rewards\.([^:]+:[^.]+)(?:\.(.+))?")
 
 Values = dict[str, Any]
+_BLANK = object()
+
+
+class _Constructor(SafeConstructor):
+    """Tells `pear:`, which means the defaults, from `pear: null`, which removes the reward."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:null", lambda _, n: None if n.value else _BLANK)
 
 
 def read_recipe(name: str | Path, extended_by: Sequence[Path] = ()) -> Values:
@@ -27,11 +35,12 @@ def read_recipe(name: str | Path, extended_by: Sequence[Path] = ()) -> Values:
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold settings, as `key: value` lines")
     values = {str(key): value for key, value in values.items()}
-    parent = values.pop("extends", None)
+    if not isinstance(parent := values.pop("extends", ""), str):
+        raise UserError(f"{path}: `extends` takes the name of one recipe")
     return _merge(read_recipe(parent, [*extended_by, path]) if parent else {}, values)
 
 
-def apply_overrides(values: Values, overrides: Sequence[str], schema: type[BaseModel]) -> Values:
+def apply_overrides(values: Values, overrides: Sequence[str], schema: type[Settings]) -> Values:
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -40,7 +49,7 @@ def apply_overrides(values: Values, overrides: Sequence[str], schema: type[BaseM
         keys = ["rewards", own[1], *filter(None, (own[2] or "").split("."))] if own else None
         keys = keys or key.split(".")
         # Text is taken as typed: `007` and `Answer: {}` are not YAML's number and mapping.
-        as_typed = _takes_text(schema, keys) and text != "null"
+        as_typed = schema.key_types().get(key) in (str, str | None) and text != "null"
         values = _assign(values, keys, text if as_typed else _parse(text, override))
     return values
 
@@ -71,32 +80,43 @@ def _find(name: str, extended_by: Sequence[Path]) -> Path:
 
 
 def _parse(text: str, where: str) -> Any:
+    # YAML 1.2: 1e-6 is a number, `no` is text, and a key given twice is an error.
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
     try:
-        # YAML 1.2: 1e-6 is a number, `no` is text, and a key given twice is an error.
-        return YAML(typ="safe", pure=True).load(text)
+        return yaml.load(text)
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
         raise UserError(f"{where}{line}: {getattr(error, 'problem', error)}") from error
 
 
-def _merge(parent: Values, child: Values, section: tuple[str, ...] = ()) -> Values:
-    merged = dict(parent)
+def _merge(parent: Any, child: Values, section: tuple[str, ...] = ()) -> Values:
+    merged = _section(parent, section)
     for key, value in child.items():
+        if value is _BLANK:  # a heading with nothing under it
+            value = {} if section == ("rewards",) or isinstance(merged.get(key), dict) else None
         if isinstance(value, dict):
-            inherited = merged.get(key)
-            value = _merge(inherited if isinstance(inherited, dict) else {}, value, (*section, key))
+            value = _merge(merged.get(key), value, (*section, key))
         _put(merged, key, value, section)
     return merged
 
 
 def _assign(values: Any, keys: Sequence[str], value: Any, section: tuple[str, ...] = ()) -> Values:
-    assigned = dict(values) if isinstance(values, dict) else {}
+    assigned = _section(values, section)
     key, *inner = keys
     if inner:
         value = _assign(assigned.get(key), inner, value, (*section, key))
+    elif isinstance(value, dict):
+        value = _merge(None, value, (*section, key))
     _put(assigned, key, value, section)
     return assigned
+
+
+def _section(values: Any, keys: tuple[str, ...]) -> Values:
+    if values is not None and not isinstance(values, dict):
+        raise UserError(f"{'.'.join(keys)} is set both to {values!r:.80} and to a section of keys")
+    return dict(values or {})
 
 
 def _put(values: Values, key: str, value: Any, section: tuple[str, ...]) -> None:
@@ -107,15 +127,3 @@ def _put(values: Values, key: str, value: Any, section: tuple[str, ...]) -> None
             f"rewards.{key} is null, which removes a reward, but there is none of that name. "
             f"To add it with its defaults, write `{key}: {{}}`."
         )
-
-
-def _takes_text(schema: Any, keys: Sequence[str]) -> bool:
-    if keys[0] not in schema.model_fields:
-        return False
-    annotation = schema.model_fields[keys[0]].annotation
-    if len(keys) == 1:
-        return annotation in (str, str | None)
-    sections = [
-        kind for kind in (annotation, *get_args(annotation)) if hasattr(kind, "model_fields")
-    ]
-    return any(_takes_text(section, keys[1:]) for section in sections)

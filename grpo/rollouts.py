@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from grpo.core import THINK_CLOSE, THINK_OPEN, Group, Problem, Rollout
+from grpo.core import THINK_OPEN, Group, Problem, Rollout
+from grpo.data.extraction import declares_answer
 from grpo.data.grading import Grader
 from grpo.data.prompts import ChatFormat, Prompt
 from grpo.data.settings import DataSettings
@@ -86,6 +87,7 @@ def grade_groups(grader: Grader, chat: ChatFormat, sampled: Sequence[SampledGrou
 
 
 def _as_graded(text: str, prompt: Prompt, completion: Completion) -> str:
-    """The grader reads text alone, and takes an unclosed `<think>` to mean that no answer came."""
-    unfinished = THINK_CLOSE not in text and (prompt.opens_thinking or completion.truncated)
-    return THINK_OPEN + text if unfinished else text
+    """The grader reads text alone, so it cannot know of the token limit or the template."""
+    if completion.truncated and not declares_answer(text):
+        return ""
+    return THINK_OPEN + text if prompt.opens_thinking else text

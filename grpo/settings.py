@@ -1,11 +1,21 @@
 """The base of every settings class. Each class lives beside the code that reads it."""
 
 import os
-from typing import Any
+import re
+from typing import Any, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from grpo.errors import suggestion
+
+_MISREAD_ESCAPE = re.compile("[\a\b\f\v]")
 
 
 class Settings(BaseModel):
@@ -19,20 +29,53 @@ class Settings(BaseModel):
         use_attribute_docstrings=True,
     )
 
+    @classmethod
+    def key_types(cls) -> dict[str, Any]:
+        """The type of every setting here and in the sections below, by its dotted key."""
+        types: dict[str, Any] = {}
+        for name, field in cls.model_fields.items():
+            if section := _section_in(field.annotation):
+                types |= {f"{name}.{key}": kind for key, kind in section.key_types().items()}
+            else:
+                types[name] = field.annotation
+        return types
+
     @model_validator(mode="before")
     @classmethod
     def _name_unknown_keys(cls, values: Any) -> Any:
-        if isinstance(values, dict):
-            for key in values:
-                if key not in cls.model_fields:
-                    hint = suggestion(str(key), cls.model_fields)
-                    raise ValueError(f"unknown setting {key!r}. {hint}")
+        for key in values if isinstance(values, dict) else ():
+            if key in cls.model_fields:
+                continue
+            if key in cls.key_types():
+                hint = "Only overrides take dots: nest it in its section."
+            elif homes := [dotted for dotted in cls.key_types() if dotted.endswith(f".{key}")]:
+                hint = f"Did you mean {homes[0]!r}?"
+            else:
+                hint = suggestion(str(key), cls.model_fields)
+            raise ValueError(f"unknown setting {key!r}. {hint}")
         return values
 
     @field_validator("*", mode="before")
     @classmethod
-    def _take_paths_as_text(cls, value: Any) -> Any:
+    def _check_form(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        section = _section_in(annotation)
+        if section and not isinstance(value, dict | section | None):
+            keys = ", ".join(section.model_fields)
+            raise ValueError(f"this is a section, not a value: set one of its keys ({keys})")
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+            raise ValueError("this is not a switch, so it takes neither true nor false")
+        if isinstance(value, str) and _MISREAD_ESCAPE.search(value):
+            raise ValueError(
+                f"{value!r:.80} holds a control character. In double quotes \\boxed and \\frac "
+                "are read as escapes: use single quotes in YAML, or r'...' in Python"
+            )
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _section_in(annotation: Any) -> Any:
+    kinds = (annotation, *get_args(annotation))
+    return next((kind for kind in kinds if hasattr(kind, "key_types")), None)
 
 
 def explain(error: ValidationError, *section: str) -> str:

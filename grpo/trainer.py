@@ -63,6 +63,11 @@ class GRPOTrainer:
         self.problems = self.chat.usable(read)
         epoch = math.ceil(len(self.problems) / config.rollout.prompts_per_step)
         self.steps = config.train.steps or epoch
+        if len(self.problems) < config.rollout.prompts_per_step:
+            logger.warning(
+                f"There are only {len(self.problems)} problems, so every step repeats them: "
+                f"lower rollout.prompts_per_step (now {config.rollout.prompts_per_step})."
+            )
 
     def train(self) -> Path:
         """Run the steps that the run folder still lacks. Returns the folder of the result."""
@@ -85,10 +90,11 @@ class GRPOTrainer:
     def summary(self) -> str:
         config, rollout = self.config, self.config.rollout
         trained = f"LoRA of rank {config.train.lora.rank}" if config.train.lora else "all weights"
+        epochs = self.steps * rollout.prompts_per_step / len(self.problems)
         return (
             f"model    {config.model} ({trained})\n"
             f"batches  {self.steps} of {rollout.prompts_per_step} prompts x {rollout.group_size}, "
-            f"from {len(self.problems):,} problems\n"
+            f"{epochs:,.2f} passes over {len(self.problems):,} problems\n"
             f"rewards  {' + '.join(self.rewards.terms)}\n"
             f"engine   torch (embedded), {self.plan}"
         )
@@ -141,7 +147,9 @@ class GRPOTrainer:
                 for kind, advice in diagnose(metrics, config):
                     if kind not in diagnosed:
                         diagnosed.add(kind)
-                        logger.warning(f"Step {step}: {advice}")
+                        logger.warning(
+                            f"Step {step}: {advice} A changed run needs a new output_dir."
+                        )
                 if step % config.train.checkpoint_every == 0 or step == self.steps:
                     bar.doing("checkpoint")
                     with folder.checkpoint(stepper.position) as file:

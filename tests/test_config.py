@@ -53,7 +53,20 @@ def test_overrides_add_and_remove_and_the_last_wins():
     assert config.rewards == {"accuracy": {"weight": 1.0}, "my.module:brevity": {"weight": 0.2}}
 
 
-@given(st.text().filter(lambda text: text != "null") | st.sampled_from(["007", "1.10", "a: {}"]))
+def test_a_heading_with_nothing_under_it_loses_nothing(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "extends: pear.yaml\ntrain:\n  # lr: 1\nwandb:\nrewards:\n  pear:\n  accuracy:\n"
+    )
+    expected = Config.load("pear.yaml", ["rewards.accuracy={}", "train.lr=1e-5"])
+    assert Config.load(tmp_path / "mine.yaml", ["train.lr=1e-5"]) == expected
+
+
+def test_an_override_does_not_hide_a_malformed_section():
+    with pytest.raises(UserError, match=r"data is set both to 'mine\.csv'"):
+        Config.load("pear.yaml", ["data=mine.csv", "data.limit=5"])
+
+
+@given(st.text("0127.e-:{}[]#&*='\" \n\\aé") | st.sampled_from(["007", "1.10", "a: {}", "no"]))
 def test_an_override_of_text_is_taken_as_typed(text):
     assert Config.load("pear.yaml", [f"data.instruction={text}"]).data.instruction == text
 
@@ -74,6 +87,10 @@ def test_an_override_of_text_is_taken_as_typed(text):
         ("rewards.pear.alpha=big", "pear.alpha"),
         ("rewards.a:b.weight=.inf", "a:b.weight"),
         ("rewards.accuracy=null", "accuracy: {}"),
+        ("lr=1e-5", "Did you mean 'train.lr'?"),
+        ("train.steps=true", "not a switch"),
+        ("train.lora=true", "set one of its keys (rank, alpha)"),
+        ("train.steps.x=1", "train.steps is set both to 58"),
         ("train.steps", "key=value"),
         ("train.steps=[", "train.steps=["),
     ],
@@ -89,6 +106,9 @@ def test_a_mistake_is_named(override, message):
         (b"model: a\nseed: 1\nseed: 2", 'line 3: found duplicate key "seed"'),
         (b"model: [a", "line 1"),
         (b"- a", "key: value"),
+        (b"model: a\ntrain.lr: 1", "nest it"),
+        (b'model: a\ndata: {instruction: "Use \\boxed{}"}', "single quotes"),
+        (b"extends: [a, b]", "one recipe"),
         (b"seed: 1", "model: Field required"),
         (b"extends: other.yaml", "extends itself"),
         (b"extends: peer.yaml", "Did you mean 'pear.yaml'?"),

@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import get_args
 
 import builders
 import pytest
@@ -12,16 +11,9 @@ from grpo import Config, GRPOTrainer
 ROOT = Path(__file__).parents[1]
 
 
-def dotted_keys(settings, prefix=""):
-    for name, field in settings.model_fields.items():
-        kinds = (field.annotation, *get_args(field.annotation))
-        sections = [kind for kind in kinds if hasattr(kind, "model_fields")]
-        yield from dotted_keys(sections[0], f"{prefix}{name}.") if sections else [prefix + name]
-
-
 def test_every_setting_is_listed():
     listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/settings.md").read_text(), re.M)
-    assert set(listed) - {"wandb", "train.lora"} == set(dotted_keys(Config))
+    assert set(listed) - {"wandb", "train.lora"} == set(Config.key_types())
 
 
 def test_every_logged_number_is_explained(model, tmp_path):

@@ -86,6 +86,7 @@ def test_the_phases_with_a_real_tokenizer(smollm):
         ("plain", "First we take 5", True, False, False),
         ("r1", r"\boxed{5}</think>\boxed{6}", False, False, True),
         ("r1", r"Hm</think>\boxed{5}, because", True, True, True),
+        ("r1", "Hm</think>So far we have 5. Next we", True, False, True),
     ],
 )
 def test_only_an_answer_after_the_thinking_counts(family, response, truncated, correct, thinks):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from grpo.models import SUPPORTED_TYPES
+from grpo.sampling import embedded
 from grpo.sampling.cache import KeyValueCache
 from grpo.sampling.draw import draw_tokens
 from grpo.sampling.embedded import EmbeddedSampler
@@ -97,6 +98,24 @@ def test_a_small_cache_is_respected_seldom_moved_and_changes_no_sample(
     assert_scored_as_by(plain.load(model), groups)
     assert 0 < len(sizes) < 20
     assert all(rows == 1 or rows * capacity <= cache_tokens for rows, capacity in sizes)
+
+
+def test_stragglers_do_not_hold_up_the_queue_and_change_no_sample(model, monkeypatch):
+    requests = [Request((9, seed), samples=8, max_tokens=300, seed=seed) for seed in range(8)]
+    expected = ids(sample(open_sampler(model), requests))
+    monkeypatch.setattr(embedded, "MAX_ROWS", 16)
+    sampler, passes = open_sampler(model), []
+    sampler.model.model.register_forward_hook(lambda *_: passes.append(1))
+    assert ids(sample(sampler, requests)) == expected
+    whole_waves = sum(max(map(len, expected[i] + expected[i + 1])) for i in (0, 2, 4, 6))
+    assert len(passes) < whole_waves
+
+
+def test_a_wide_nucleus_is_drawn_from_whole():
+    uniforms = torch.linspace(0, 1 - 2**-53, 4000, dtype=torch.float64)
+    logits = -1e-4 * torch.arange(2000.0).expand(4000, -1)
+    nucleus = int((logits[0].softmax(0).cumsum(0) < 0.9).sum()) + 1
+    assert draw_tokens(logits, uniforms, 1.0, 0.9)[0].unique().tolist() == list(range(nucleus))
 
 
 def test_neighbouring_seeds_repeat_no_sample(model):

@@ -248,6 +248,16 @@ def test_mistakes_are_refused_before_the_weights_load(model, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_damaged_weights_are_named(model, tmp_path):
+    train(model, tmp_path / "run", "train.steps=1")
+    for file in tmp_path.rglob("*.safetensors"):
+        file.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(UserError, match=r"learner\.safetensors is damaged"):
+        train(model, tmp_path / "run")
+    with pytest.raises(UserError, match="cannot load model"):
+        train(tmp_path / "run/model", tmp_path / "next")
+
+
 def test_wandb_offline_gets_every_step(model, tmp_path, monkeypatch):
     for folder in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{folder}_DIR", str(tmp_path / "home"))

@@ -70,13 +70,16 @@ def plan_memory(
     recomputed = 2 * layer + layers * width * shape.hidden_size
     cached = layers * 2 * keys * width
 
-    micro_batch = settings.micro_batch_tokens or (16384 if device.type == "cuda" else 2048)
-    longest = max(micro_batch, min(max_tokens, shape.max_position_embeddings))
-    per_token = layers * layer if settings.gradient_checkpointing is False else recomputed
     total = total_memory(device)
     # The sampler and the learner take turns in this room. The rest is for fragments and scratch.
     room = max(0, total - weights) // 2
-    stored = {"auto": room // (layers * layer), True: 0, False: 2**62}
+    storable = room // (layers * layer)
+    # On a GPU: large enough to keep it busy, and if possible small enough not to recompute.
+    usual = min(max(storable, 4096), 16384) if device.type == "cuda" else 2048
+    micro_batch = settings.micro_batch_tokens or usual
+    longest = max(micro_batch, min(max_tokens, shape.max_position_embeddings))
+    per_token = layers * layer if settings.gradient_checkpointing is False else recomputed
+    stored = {"auto": storable, True: 0, False: 2**62}
     return MemoryPlan(
         device=device,
         dtype=dtype,

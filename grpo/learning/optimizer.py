@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from grpo.errors import UserError
 from grpo.learning.settings import LearnerSettings
 
 
@@ -69,9 +70,12 @@ class MasterOptimizer:
         save_file(self._state(), path)
 
     def load(self, path: Path) -> None:
-        with safe_open(path, "pt") as saved:
-            for name, tensor in self._state().items():
-                tensor.copy_(saved.get_tensor(name))
+        try:
+            with safe_open(path, "pt") as saved:
+                for name, tensor in self._state().items():
+                    tensor.copy_(saved.get_tensor(name))
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"the checkpoint {path} is damaged: {error}") from error
         self._refresh_working_copies()
 
     def _state(self) -> dict[str, Tensor]:

@@ -35,7 +35,7 @@ class LearnerSettings(Settings):
     lora: LoraSettings | None = None
     """Train adapters; null trains every weight."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in one forward pass; null is 16,384 on a GPU and 2,048 on a CPU."""
+    """Tokens in one forward pass; null is 2,048 on a CPU, and 4,096 to 16,384 on a GPU."""
     gradient_checkpointing: Literal["auto"] | bool = "auto"
     """true, false, or `auto`: recompute activations only in a micro-batch too large for memory."""
 

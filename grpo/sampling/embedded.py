@@ -8,6 +8,7 @@ from itertools import groupby
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from grpo.core import TokenIds
 from grpo.models import load_model
@@ -16,6 +17,8 @@ from grpo.sampling.draw import draw_tokens
 from grpo.sampling.protocol import Completion, Request
 
 MAX_ROWS = 256  # bounds the rows x vocabulary scratch of a decode step
+# Not cuDNN, which builds a plan for each new shape: ours change whenever a response ends.
+_ANY_SHAPE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(slots=True)
@@ -80,10 +83,12 @@ class EmbeddedSampler:
         rows = self._admit(waiting)
         cache = KeyValueCache(self.model, len(rows), capacity_for(max(r.length for r in rows)))
         logits = self._prefill(rows, cache)
+        stragglers = len(rows) // 8
         while True:
             self._extend(rows, logits, temperature, top_p)
             yield from self._remove_ended(rows, cache)
-            if not rows:
+            if not rows or (waiting and len(rows) <= stragglers):
+                waiting.extend(rows)  # they join a later wave, rather than hold up the queue
                 return
             if (longest := max(row.length for row in rows)) > cache.capacity:
                 capacity = capacity_for(longest)
@@ -125,7 +130,10 @@ class EmbeddedSampler:
         return self.model.lm_head(state)
 
     def _last_state(self, tokens: Tensor, positions: Tensor, attend: Prefill | Decode) -> Tensor:
-        output = self.model.model(tokens, position_ids=positions, use_cache=False, attend=attend)
+        with sdpa_kernel(_ANY_SHAPE_KERNELS):
+            output = self.model.model(
+                tokens, position_ids=positions, use_cache=False, attend=attend
+            )
         return output.last_hidden_state[:, -1]
 
     def _extend(self, rows: list[_Row], logits: Tensor, temperature: float, top_p: float) -> None:
