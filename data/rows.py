@@ -69,7 +69,7 @@ def _read_each(rows: Rows, settings: DataSettings) -> Iterator[tuple[int, Proble
         columns = Columns.find(sample, settings) if sample else None
     except UserError as error:
         raise UserError(f"{rows.origin}: {error}") from None
-    if columns:
+    if columns and (columns.question, columns.answer) != ("question", "answer"):
         logger.info(
             "%s: questions from %r, answers from %r", rows.origin, columns.question, columns.answer
         )

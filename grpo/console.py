@@ -89,15 +89,17 @@ def step_line(metrics: Mapping[str, Any], steps: int) -> str:
     def shown(key: str, spec: str) -> str:
         return "-" if metrics[key] is None else format(metrics[key], spec)
 
+    def duration(seconds: float) -> str:
+        return f"{seconds:.0f}s" if seconds >= 10 else f"{seconds:.1f}s"
+
     phases = ", ".join(
-        f"{key.removeprefix('seconds/')} {seconds:.1f}"
+        f"{key.removeprefix('seconds/')} {duration(seconds)}"
         for key, seconds in metrics.items()
         if key.startswith("seconds/") and seconds >= 0.05
     )
     return (
-        f"step {metrics['step']:>{len(str(steps))}}/{steps} | acc {metrics['accuracy']:4.0%}"
-        f" | tokens think {metrics['thinking_tokens']:.0f} answer {metrics['answer_tokens']:.0f}"
-        f" | entropy think {shown('entropy/thinking', '.2f')}"
-        f" answer {shown('entropy/answer', '.2f')} | kl {shown('kl', '.1e')}"
-        f" | {metrics['seconds']:.1f}s" + (f" ({phases})" if phases else "")
-    )
+        f"step {metrics['step']:>{len(str(steps))}}/{steps}  acc {metrics['accuracy']:4.0%}"
+        f"  think/answer tokens {metrics['thinking_tokens']:.0f}/{metrics['answer_tokens']:.0f}"
+        f" entropy {shown('entropy/thinking', '.2f')}/{shown('entropy/answer', '.2f')}"
+        f"  kl {shown('kl', '.0e')}  {duration(metrics['seconds'])}"
+    ) + (f" ({phases})" if phases else "")

@@ -81,7 +81,7 @@ def warm_start(config: Config, destination: Path) -> None:
         for step, loss in enumerate(imitate(learner, batches, WARM_START), start=1):
             bar.advance()
             if step % 10 == 0:
-                say(f"step {step:>3}/{len(batches)} | loss {loss:.3f}")
+                say(f"step {step:>3}/{len(batches)}  loss {loss:.3f}")
     with whole_folder(destination) as folder:
         learner.export(folder)
         chat.tokenizer.save_pretrained(folder)

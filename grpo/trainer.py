@@ -142,7 +142,7 @@ class GRPOTrainer:
                 folder.record(metrics, rollouts)
                 track(metrics)
                 bar.advance()
-                left = "" if console.is_terminal else f" | {bar.time_left()}"  # a log has no bar
+                left = "" if console.is_terminal else f"  {bar.time_left()}"  # a log has no bar
                 say(step_line(metrics, self.steps) + left)
                 for kind, advice in diagnose(metrics, config):
                     if kind not in diagnosed:
