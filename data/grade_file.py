@@ -23,6 +23,7 @@ def grade_file(path: Path) -> Iterator[Verdict]:
 
 
 def _golds_and_responses(path: Path) -> Iterator[tuple[str, str]]:
+    line = 0
     for line, row in read_json_lines(path):
         fields = {key.strip().lower(): value for key, value in row.items()}
         try:
@@ -31,3 +32,5 @@ def _golds_and_responses(path: Path) -> Iterator[tuple[str, str]]:
             yield gold_answer(fields["gold"], worked=False), as_text(fields["response"])
         except UserError as error:
             raise UserError(f"{path}, line {line}: {error}") from None
+    if not line:
+        raise UserError(f"{path} has no rows")

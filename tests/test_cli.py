@@ -65,11 +65,13 @@ def test_a_dry_run_prints_the_config_and_a_prompt_and_writes_nothing(model, tmp_
         ("data missing.csv", "missing.csv"),
         ("data demo --limit 0", "limit"),
         ("grade missing.jsonl", "missing.jsonl"),
+        ("grade empty.jsonl", "no rows"),
         ("grade no_gold.jsonl", "line 1: no 'gold'"),
     ],
 )
 def test_a_mistake_exits_2_with_its_cause(tmp_path, monkeypatch, capsys, command, cause):
     monkeypatch.chdir(tmp_path)
+    write_lines(tmp_path / "empty.jsonl", [])
     write_lines(tmp_path / "no_gold.jsonl", [{"response": "5"}])
     assert main(command.split()) == 2
     output = capsys.readouterr()
