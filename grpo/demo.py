@@ -97,7 +97,12 @@ def evaluate(model: Path, config: Config) -> list[Group]:
     sampler = open_sampler(str(model), chat, plan)
     with progress_bar("testing", len(problems)) as bar, Grader() as grader:
         sampled = sample_groups(
-            sampler, chat, problems, TEST_SAMPLING, config.seed << 64, lambda *_: bar.advance()
+            sampler,
+            chat,
+            problems,
+            TEST_SAMPLING,
+            run_seed=config.seed,
+            on_group=lambda *_: bar.advance(),
         )
         return grade_groups(grader, chat, sampled)
 

@@ -1,13 +1,15 @@
 """Opening a model from the hub or a folder, and refusing those that we would get wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch import Tensor
 from transformers import (
+    AttentionInterface,
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -23,6 +25,12 @@ from grpo.errors import UserError
 # Our attention and head replace the model's. Other families cap or scale their logits, or keep
 # state outside attention, and would train to a wrong result without any error.
 SUPPORTED_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+
+OWN_ATTENTION = "grpo"
+"""A model loaded with this attention takes a `LayerAttention` as `attend=` in each call."""
+LayerAttention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+"""From a layer's index and its query, key and value, each [batch, heads, tokens, head size], to
+[batch, tokens, heads, head size]."""
 
 
 def load_architecture(name: str) -> PreTrainedConfig:
@@ -53,9 +61,11 @@ def load_model(
     return model.to(device)
 
 
-def end_token_ids(name: str, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+def end_token_ids(
+    name: str, architecture: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> frozenset[int]:
     """Every token that any of the model's files declares to end a response."""
-    declared = [tokenizer.eos_token_id, load_architecture(name).eos_token_id]
+    declared = [tokenizer.eos_token_id, architecture.eos_token_id]
     with suppress(OSError):  # generation_config.json is optional
         declared.append(GenerationConfig.from_pretrained(name).eos_token_id)
     lists = [ids if isinstance(ids, list) else [ids] for ids in declared if ids is not None]
@@ -77,6 +87,22 @@ def no_progress_bars() -> Iterator[None]:
         yield
     finally:
         transformers_logging.set_tqdm_hook(previous)
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    attend: LayerAttention,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    return attend(module.layer_idx, query, key, value), None
+
+
+AttentionInterface.register(OWN_ATTENTION, _attend)
 
 
 def _unsupported(architecture: PreTrainedConfig) -> str | None:

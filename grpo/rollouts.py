@@ -24,9 +24,9 @@ class SampledGroup:
 
 
 def open_chat(model: str, settings: DataSettings) -> ChatFormat:
-    context = load_architecture(model).max_position_embeddings
-    tokenizer = load_tokenizer(model)
-    return ChatFormat(tokenizer, end_token_ids(model, tokenizer), context, settings)
+    architecture, tokenizer = load_architecture(model), load_tokenizer(model)
+    end_ids = end_token_ids(model, architecture, tokenizer)
+    return ChatFormat(tokenizer, end_ids, architecture.max_position_embeddings, settings)
 
 
 def open_sampler(model: str, chat: ChatFormat, plan: MemoryPlan) -> Sampler:
@@ -40,19 +40,21 @@ def sample_groups(
     chat: ChatFormat,
     problems: Sequence[Problem],
     settings: RolloutSettings,
-    first_seed: int,
+    *,
+    run_seed: int,
+    drawn: int = 0,
     on_group: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[SampledGroup]:
-    """Sample each problem's group. The problems take consecutive seeds."""
+    """Sample each problem's group. Its seed is its place in the run, after `drawn` others."""
     prompts = [chat.prompt(problem) for problem in problems]
     requests = [
         Request(
             prompt.ids,
             samples=settings.group_size,
             max_tokens=min(settings.max_tokens, chat.context - len(prompt.ids)),
-            seed=seed,
+            seed=(run_seed << 64) + place,
         )
-        for seed, prompt in enumerate(prompts, first_seed)
+        for place, prompt in enumerate(prompts, drawn)
     ]
     finished: dict[int, SampledGroup] = {}
     for index, completions in sampler.sample(requests, settings.temperature, settings.top_p):

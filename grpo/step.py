@@ -81,7 +81,8 @@ class Stepper:
             self.chat,
             draw(self.problems, drawn, count, config.seed if config.data.shuffle else None),
             config.rollout,
-            first_seed=(config.seed << 64) + drawn,
+            run_seed=config.seed,
+            drawn=drawn,
             on_group=lambda done, total: self.report(f"sample {done}/{total}"),
         )
 

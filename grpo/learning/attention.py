@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from transformers import AttentionInterface
 
 from grpo.hardware import has_native_bf16
 from grpo.learning.packing import Branch
+from grpo.models import LayerAttention
 
-TREE_ATTENTION = "grpo_tree"
 QUERY_BLOCK = 256
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -29,6 +28,11 @@ def tree_attention(branches: Sequence[Branch], dtype: torch.dtype) -> Attend:
     if device.type == "cuda" and dtype == torch.bfloat16 and has_native_bf16(device):
         return flash_attention(branches)
     return lambda query, key, value: _BlockedAttention.apply(query, key, value, branches)
+
+
+def in_layers(attend: Attend) -> LayerAttention:
+    """`attend` in the layout of a model's layers, to which a tree is a batch of one."""
+    return lambda layer, *inputs: attend(*(x[0].transpose(0, 1) for x in inputs))[None]
 
 
 def flash_attention(branches: Sequence[Branch]) -> Attend:
@@ -63,7 +67,7 @@ class _BlockedAttention(torch.autograd.Function):
     """Plain matrix products on a block of queries at a time, for any device.
 
     The backward pass computes each block again, so memory is linear in the length. In bf16 this
-    is about three times as fast as torch's fused CPU kernel.
+    is faster than torch's fused CPU kernel.
     """
 
     @staticmethod
@@ -132,19 +136,3 @@ def _by_node(grouped: Tensor) -> Tensor:
 def _pairs(key: Tensor, value: Tensor) -> Tensor:
     """[key or value, key heads, nodes, size]"""
     return torch.stack([key.transpose(0, 1), value.transpose(0, 1)])
-
-
-def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    attend: Attend,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    return attend(*(x[0].transpose(0, 1) for x in (query, key, value)))[None], None
-
-
-AttentionInterface.register(TREE_ATTENTION, _attend)

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from grpo.learning.attention import TREE_ATTENTION, tree_attention
+from grpo.learning.attention import in_layers, tree_attention
 from grpo.learning.head import score_targets
 from grpo.learning.lora import add_adapters, export_merged, merged_weights
 from grpo.learning.memory import MemoryPlan
 from grpo.learning.optimizer import MasterOptimizer
 from grpo.learning.packing import Example, Tree, pack
 from grpo.learning.settings import LearnerSettings
-from grpo.models import load_model, no_progress_bars
+from grpo.models import OWN_ATTENTION, load_model, no_progress_bars
 
 E = TypeVar("E", bound=Example)
 
@@ -48,7 +48,7 @@ class Learner:
         self.name, self.plan, self.temperature = model, plan, temperature
         # Weights that will be trained load in fp32, to become the masters.
         stored = plan.dtype if settings.lora else torch.float32
-        self.model = load_model(model, stored, plan.device, TREE_ATTENTION)
+        self.model = load_model(model, stored, plan.device, OWN_ATTENTION)
         for layer in self.model.model.layers:
             layer.forward = partial(_run_layer, layer.forward)
         self.adapted = add_adapters(self.model, settings.lora, seed) if settings.lora else None
@@ -57,7 +57,7 @@ class Learner:
         if reference and self.adapted:
             self.reference = self.model
         elif reference:
-            self.reference = load_model(model, plan.dtype, plan.device, TREE_ATTENTION)
+            self.reference = load_model(model, plan.dtype, plan.device, OWN_ATTENTION)
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example]) -> list[Scores]:
@@ -105,7 +105,7 @@ class Learner:
             tree.token_ids[None],
             position_ids=tree.positions[None],
             use_cache=False,
-            attend=tree_attention(tree.branches, self.plan.dtype),
+            attend=in_layers(tree_attention(tree.branches, self.plan.dtype)),
             recompute=torch.is_grad_enabled() and len(tree.token_ids) > self.plan.stored_tokens,
         )
         hidden = output.last_hidden_state[0].index_select(0, tree.predictors)

@@ -1,16 +1,13 @@
 """The embedded sampler's key-value cache, plugged into transformers as an attention function."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
 from grpo.models import head_size
-
-CACHED_ATTENTION = "grpo_cached"
 
 
 def capacity_for(length: int) -> int:
@@ -79,19 +76,3 @@ class Decode:
         else:  # twice as fast as torch's fused CPU kernel at these shapes
             output = torch.add(self.mask, query @ keys.mT, alpha=size**-0.5).softmax(-1) @ values
         return output.reshape(rows, 1, heads, size)
-
-
-def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    attend: Prefill | Decode,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    return attend(module.layer_idx, query, key, value), None
-
-
-AttentionInterface.register(CACHED_ATTENTION, _attend)

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from grpo.core import TokenIds
-from grpo.models import load_model
-from grpo.sampling.cache import CACHED_ATTENTION, Decode, KeyValueCache, Prefill, capacity_for
+from grpo.models import OWN_ATTENTION, load_model
+from grpo.sampling.cache import Decode, KeyValueCache, Prefill, capacity_for
 from grpo.sampling.draw import draw_tokens
 from grpo.sampling.protocol import Completion, Request
 
@@ -56,7 +56,7 @@ class EmbeddedSampler:
         device: torch.device,
         cache_tokens: int,
     ) -> None:
-        self.model = load_model(model, dtype, device, CACHED_ATTENTION).requires_grad_(False)
+        self.model = load_model(model, dtype, device, OWN_ATTENTION).requires_grad_(False)
         self.end_ids = end_ids
         self.cache_tokens = cache_tokens
 
