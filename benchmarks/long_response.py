@@ -14,7 +14,9 @@ from grpo.config import TrainSettings
 from grpo.core import Phases, Rollout, Verdict
 from grpo.hardware import tune_process
 from grpo.learning.learner import Learner
-from grpo.learning.memory import plan_memory
+from grpo.machine import Machine
+from grpo.memory import plan_memory
+from grpo.ranks import Ranks
 
 TOKENS, VOCABULARY, LIMIT_GB = 16384, 151936, 3
 
@@ -29,12 +31,12 @@ def main() -> int:
         num_attention_heads=4,
         num_key_value_heads=2,
     )
-    settings = TrainSettings()
+    settings, alone = TrainSettings(), Ranks()
     with tempfile.TemporaryDirectory() as folder:
         AutoModelForCausalLM.from_config(shape).save_pretrained(folder)
-        plan = plan_memory(folder, settings, max_tokens=TOKENS, reference=True)
-        tune_process(plan.device)
-        learner = Learner(folder, settings, plan, reference=True)
+        plan = plan_memory(Machine.here(alone), folder, settings, context=TOKENS, reference=True)
+        tune_process(alone.device)
+        learner = Learner(folder, settings, plan.learner, alone, reference=True)
 
         ids = tuple(torch.randint(VOCABULARY, (100 + TOKENS,)).tolist())
         phases = Phases(slice(0, TOKENS), slice(TOKENS, TOKENS), closed=False)
@@ -48,7 +50,7 @@ def main() -> int:
         after = learner.score([rollout])[0].logprobs.mean()
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    if plan.device.type == "cuda":
+    if alone.device.type == "cuda":
         peak = torch.cuda.max_memory_allocated() / 1e9
     print(f"one update took {seconds:.0f} s; mean log-probability {before:.4f} -> {after:.4f}")
     print(

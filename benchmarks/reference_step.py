@@ -19,7 +19,9 @@ import torch
 
 from grpo import Config, GRPOTrainer
 from grpo.data.sources import load_problems
-from grpo.hardware import choose_device, choose_dtype, describe, tune_process
+from grpo.hardware import choose_device, has_native_bf16, tune_process
+from grpo.machine import Machine
+from grpo.ranks import Ranks
 
 
 def untied_reward(text: str) -> float:
@@ -64,7 +66,7 @@ def run_trl(config: Config, arguments: argparse.Namespace) -> list[dict]:
         output_dir=config.output_dir,
         use_cpu=device.type == "cpu",
         model_init_kwargs={"dtype": "float32"},
-        bf16=choose_dtype("auto", device) == torch.bfloat16,
+        bf16=has_native_bf16(device),
         gradient_checkpointing=False,
         per_device_train_batch_size=arguments.trl_micro_batch,
         gradient_accumulation_steps=(
@@ -107,6 +109,7 @@ def measure(arguments: argparse.Namespace) -> dict:
                 "model=HuggingFaceTB/SmolLM2-135M-Instruct",
                 f"output_dir={folder}",
                 "data.shuffle=false",
+                "rollout.engine=torch",
                 "rollout.prompts_per_step=8",
                 "rollout.group_size=4",
                 "rollout.max_tokens=384",
@@ -146,7 +149,7 @@ def main() -> None:
         )
     print("| | tokens/s | tokens a step | sampling | the rest | peak host memory |")
     print("|---|---|---|---|---|---|", *rows, sep="\n")
-    where = f"{describe(choose_device())} with {torch.get_num_threads()} threads"
+    where = f"{Machine.here(Ranks()).device_name} with {torch.get_num_threads()} threads"
     print(f"\n{rates['ours'] / rates['trl']:.2f} times TRL, on {where}")
 
 

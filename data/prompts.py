@@ -14,6 +14,8 @@ from grpo.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+_SHORT_PROMPT = 2048
+
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
@@ -61,22 +63,27 @@ class ChatFormat:
         pieces = [piece or "" for piece in self.tokenizer.convert_ids_to_tokens(response_ids)]
         return find_phases(pieces, prompt.opens_thinking)
 
-    def usable(self, problems: Sequence[Problem]) -> list[Problem]:
-        """Leave out, and count, the problems whose prompt leaves no room for a response."""
+    def usable(self, problems: Sequence[Problem]) -> tuple[list[Problem], int]:
+        """Leave out, and count, the problems whose prompt leaves no room for a response.
+
+        Also returns a number of tokens that no kept prompt exceeds.
+        """
         frame = len(self.prompt(Problem("", "?", "")).text.encode())
 
-        def fits(problem: Problem) -> bool:
+        def most_tokens(problem: Problem) -> int:
             # A token is at least a byte, so few plain questions need rendering to be sure.
-            short = not problem.messages and frame + len(problem.question.encode()) < self.context
-            return short or len(self.prompt(problem).ids) < self.context
+            size = frame + len(problem.question.encode())
+            short = not problem.messages and size < min(self.context, _SHORT_PROMPT)
+            return size if short else len(self.prompt(problem).ids)
 
-        kept = [problem for problem in problems if fits(problem)]
+        sizes = [most_tokens(problem) for problem in problems]
+        kept = [each for each, size in zip(problems, sizes, strict=True) if size < self.context]
         reason = f"the prompt fills the model's context of {self.context:,} tokens"
         if not kept:
             raise UserError(f"no problem is left: in each, {reason}")
         if left_out := len(problems) - len(kept):
             logger.warning(f"Left out {left_out:,} of {len(problems):,} problems: {reason}.")
-        return kept
+        return kept, max(size for size in sizes if size < self.context)
 
     def _messages(self, problem: Problem) -> list[dict[str, str]]:
         messages = [dict(message) for message in problem.messages]

@@ -5,11 +5,9 @@ import json
 import os
 import selectors
 import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
-import grpo
+from grpo.processes import import_path, python_module
 
 READY, SAME, DIFFERENT = b"r", b"1", b"0"
 _START_SECONDS = 300  # imports from a cluster's shared disk can take minutes
@@ -51,11 +49,11 @@ class Worker:
     def _start(self) -> subprocess.Popen[bytes]:
         with tempfile.TemporaryFile() as log:
             self._process = process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "grpo.data.worker_main"],
+                python_module("grpo.data.worker_main"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=os.environ | {"PYTHONPATH": _import_path(), "OMP_NUM_THREADS": "1"},
+                env=os.environ | {"PYTHONPATH": import_path(), "OMP_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the parent to act on
             )
             if _read_byte(process, _START_SECONDS) == READY:
@@ -72,13 +70,3 @@ def _read_byte(process: subprocess.Popen[bytes], timeout: float) -> bytes | None
     with selectors.DefaultSelector() as selector:
         selector.register(process.stdout, selectors.EVENT_READ)
         return os.read(process.stdout.fileno(), 1) if selector.select(timeout) else None
-
-
-def _import_path() -> str:
-    """This process's libraries without the user's folders, then the folder that holds grpo.
-
-    That folder comes last because a checkout may hold the user's files too.
-    """
-    users = {Path.cwd(), Path(sys.argv[0]).resolve().parent}
-    libraries = [entry for entry in sys.path if Path(entry).resolve() not in users]
-    return os.pathsep.join([*libraries, str(Path(grpo.__file__).parents[1])])

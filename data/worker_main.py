@@ -1,6 +1,5 @@
 """The program that a grading worker runs: a JSON line in, a byte out."""
 
-import ctypes
 import json
 import logging
 import os
@@ -13,10 +12,10 @@ import psutil
 
 from grpo.data import symbolic
 from grpo.data.worker import DIFFERENT, READY, SAME
+from grpo.processes import die_with_parent
 
 _SPARE_MEMORY = 2**30
 _GRACE_SECONDS = 5
-_PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
@@ -45,8 +44,8 @@ def _confine() -> None:
     """Leave the guarding to the kernel: no Python thread runs during one huge multiplication."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    die_with_parent()
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         limit = psutil.Process().memory_info().vms + _SPARE_MEMORY
         inherited, _ = resource.getrlimit(resource.RLIMIT_AS)
         if inherited == resource.RLIM_INFINITY or limit < inherited:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from grpo.console import printable, say, show_messages
-from grpo.errors import UserError
+from grpo.console import complain, say, show_messages
+from grpo.errors import RunError, UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,8 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.run(arguments)
         sys.stdout.flush()
     except UserError as error:
-        say(f"error: {error}", "red")
+        complain(str(error))
         return 2
+    except RunError as error:
+        complain(str(error))
+        return 1
     except KeyboardInterrupt:
         say("Interrupted.")
         return 130
@@ -51,7 +54,10 @@ def _parser() -> ArgumentParser:
 
     train = command("train", _train)
     train.add_argument("--config", required=True, help="a YAML file, or pear.yaml or grpo.yaml")
-    train.add_argument("--dry-run", action="store_true", help="print the config and one prompt")
+    train.add_argument(
+        "--dry-run", action="store_true", help="print the config, the memory plan and one prompt"
+    )
+    train.add_argument("--gpus", metavar="NxGB", help="plan a dry run for other GPUs, such as 4x80")
     overrides(train, "train.steps=10")
 
     data = command("data", _data)
@@ -73,22 +79,17 @@ def _train(arguments: Namespace) -> None:
     """Train a model, or resume the run in its output_dir."""
     from grpo.config import Config
 
+    if arguments.gpus and not arguments.dry_run:
+        raise UserError("--gpus is for --dry-run. To train on several, use `accelerate launch`")
     config = Config.load(arguments.config, arguments.overrides)
     if arguments.dry_run:
-        print(config.to_yaml(), flush=True)
+        from grpo.dry_run import dry_run
 
-    from grpo.trainer import GRPOTrainer
+        dry_run(config, arguments.gpus)
+    else:
+        from grpo.trainer import GRPOTrainer
 
-    # A dry run is often made on a smaller machine than the run itself.
-    trainer = GRPOTrainer(config, check_memory=not arguments.dry_run)
-    if not arguments.dry_run:
-        trainer.train()
-        return
-    problem = trainer.problems[0]
-    prompt = trainer.chat.prompt(problem)
-    heading = f"# The prompt of problem {problem.id}, {len(prompt.ids)} tokens:"
-    print(printable(f"{heading}\n{prompt.text}"), flush=True)
-    say(trainer.summary())
+        GRPOTrainer(config).train()
 
 
 def _data(arguments: Namespace) -> None:

@@ -1,6 +1,7 @@
 """What a person sees on standard error. Nothing printed here is read as markup."""
 
 import logging
+import os
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -31,6 +32,14 @@ def say(text: str, style: str | None = None) -> None:
     console.print(printable(text), style=style, soft_wrap=True)
 
 
+def complain(cause: str) -> None:
+    """Print why a command ends, from whichever rank knows."""
+    if int(os.environ.get("LOCAL_RANK", 0)):
+        time.sleep(3)  # if the node's first rank says the same, the launcher ends this one first
+    console.quiet = False
+    say(f"error: {cause}", "red")
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
@@ -41,6 +50,7 @@ class _Handler(logging.Handler):
 
 def show_messages() -> None:
     """Print the package's log, unless the program has given it a handler of its own."""
+    console.quiet = int(os.environ.get("RANK", 0)) > 0 and "WORLD_SIZE" in os.environ
     logger = logging.getLogger("grpo")
     if not logger.handlers:
         logger.addHandler(_Handler())
@@ -78,7 +88,7 @@ def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Bar]:
         TextColumn("{task.fields[left]}  {task.fields[activity]}"),
         console=console,
         transient=True,
-        disable=not console.is_terminal,
+        disable=console.quiet or not console.is_terminal,
         redirect_stdout=False,
         refresh_per_second=2,
     ) as progress:

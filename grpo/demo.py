@@ -17,10 +17,15 @@ from grpo.data.sources import load_problems
 from grpo.errors import UserError
 from grpo.hardware import tune_process
 from grpo.learning.learner import Learner
-from grpo.learning.memory import plan_memory
 from grpo.learning.settings import LearnerSettings
+from grpo.machine import Machine
+from grpo.memory import plan_memory
 from grpo.metrics import response_metrics
-from grpo.rollouts import grade_groups, open_chat, open_sampler, sample_groups
+from grpo.placement import Wanted
+from grpo.ranks import Ranks
+from grpo.rollouts import grade_groups, open_chat, sample_groups
+from grpo.run_plan import plan_run
+from grpo.sampling.engines import open_sampler
 from grpo.sampling.settings import RolloutSettings
 from grpo.supervised import Demonstration, imitate
 from grpo.trainer import GRPOTrainer
@@ -37,8 +42,12 @@ def run_demo(folder: Path, seed: int, overrides: Sequence[str] = ()) -> None:
     start = folder.expanduser() / "start" / "model"
     own = [f"model={start}", f"output_dir={folder.expanduser() / 'pear'}", f"seed={seed}"]
     config = Config.load("demo.yaml", [*own, *overrides])
+    if Ranks.from_launcher().count > 1:
+        raise UserError("the demo runs in one process: start it without a launcher")
     if (config.model, config.seed) != (str(start), seed):
         raise UserError("the demo makes its own model: choose it with --seed and --output")
+    # A mistake in the PEAR stage's placement should not wait for the warm start.
+    plan_run(config.model_copy(update={"model": BASE_MODEL}), Machine.here(Ranks()))
     say("1/3 Warm start: teaching the model to solve word problems, and to overthink them", "bold")
     if start.exists():
         say(f"Already done, in {start}")
@@ -74,9 +83,13 @@ def warm_start(config: Config, destination: Path) -> None:
     ]
     batches = [demonstrations[step::WARM_START_STEPS] for step in range(WARM_START_STEPS)]
 
-    plan = plan_memory(BASE_MODEL, WARM_START, max_tokens=TEST_SAMPLING.max_tokens, reference=False)
-    tune_process(plan.device)
-    learner = Learner(BASE_MODEL, WARM_START, plan)
+    alone = Ranks()
+    context = max(len(each.prompt_ids + each.response_ids) for each in demonstrations)
+    plan = plan_memory(
+        Machine.here(alone), BASE_MODEL, WARM_START, context=context, reference=False
+    )
+    tune_process(alone.device)
+    learner = Learner(BASE_MODEL, WARM_START, plan.learner, alone)
     with progress_bar("warm start", len(batches)) as bar:
         for step, loss in enumerate(imitate(learner, batches, WARM_START), start=1):
             bar.advance()
@@ -90,16 +103,26 @@ def warm_start(config: Config, destination: Path) -> None:
 
 def evaluate(model: Path, config: Config) -> list[Group]:
     chat = open_chat(str(model), config.data)
-    problems = load_problems(TEST_PROBLEMS)
+    problems, prompt_tokens = chat.usable(load_problems(TEST_PROBLEMS))
+    context, alone = prompt_tokens + TEST_SAMPLING.max_tokens, Ranks()
+    wanted = Wanted(str(model), config.rollout, context, len(problems), 1, trained=False)
     plan = plan_memory(
-        str(model), config.train, max_tokens=TEST_SAMPLING.max_tokens, reference=False
+        Machine.here(alone),
+        str(model),
+        config.train,
+        context=context,
+        reference=False,
+        engines=[wanted],
     )
-    sampler = open_sampler(str(model), chat, plan)
-    with progress_bar("testing", len(problems)) as bar, Grader() as grader:
+    with (
+        open_sampler(plan.engines[0], chat.end_ids, alone) as sampler,
+        progress_bar("testing", len(problems)) as bar,
+        Grader() as grader,
+    ):
         sampled = sample_groups(
             sampler,
             chat,
-            problems,
+            list(enumerate(problems)),
             TEST_SAMPLING,
             run_seed=config.seed,
             on_group=lambda *_: bar.advance(),

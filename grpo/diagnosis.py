@@ -6,6 +6,7 @@ from typing import Any
 from grpo.config import Config
 
 NEARLY_ALL = 0.9
+WIDE_GAP = 0.3  # nats a token; bf16's rounding gives about a tenth of this
 
 
 def diagnose(metrics: Mapping[str, Any], config: Config) -> Iterator[tuple[str, str]]:
@@ -27,6 +28,12 @@ def diagnose(metrics: Mapping[str, Any], config: Config) -> Iterator[tuple[str, 
             "no thinking",
             "No response had a think phase (<think> ... </think>), so there is no thinking to "
             "shorten. Set model to a reasoning model; `make demo` makes a small one.",
+        )
+    if (metrics["sampler_gap"] or 0) > WIDE_GAP:
+        yield (
+            "gap",
+            f"The sampler and the learner differ by {metrics['sampler_gap']:.2f} nats a token, "
+            "which rounding does not explain. Compare with rollout.engine=torch.",
         )
     if metrics["tied_groups"] == 1 and metrics["accuracy"] > 0:
         yield (

@@ -1,4 +1,4 @@
-"""The error for mistakes that the user can put right."""
+"""The errors that end a command with a message."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class UserError(ValueError):
     """Bad input. The command prints the message, without a traceback, and exits 2."""
+
+
+class RunError(RuntimeError):
+    """A rank or an engine has failed. The command prints the cause and exits 1."""
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError
@@ -51,14 +51,14 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 
 def load_model(
-    name: str, dtype: torch.dtype, device: torch.device, attention: str = "sdpa"
+    name: str, dtype: torch.dtype | Literal["auto"], attention: str = "sdpa"
 ) -> PreTrainedModel:
+    """On the CPU. `auto` is the precision in which it was saved."""
     architecture = load_architecture(name)
     with _opening(name), no_progress_bars():
-        model: Any = AutoModelForCausalLM.from_pretrained(
+        return AutoModelForCausalLM.from_pretrained(
             name, config=architecture, dtype=dtype, attn_implementation=attention
         )
-    return model.to(device)
 
 
 def end_token_ids(

@@ -9,9 +9,7 @@ from grpo.data.extraction import declares_answer
 from grpo.data.grading import Grader
 from grpo.data.prompts import ChatFormat, Prompt
 from grpo.data.settings import DataSettings
-from grpo.learning.memory import MemoryPlan
 from grpo.models import end_token_ids, load_architecture, load_tokenizer
-from grpo.sampling.embedded import EmbeddedSampler
 from grpo.sampling.protocol import Completion, Request, Sampler
 from grpo.sampling.settings import RolloutSettings
 
@@ -29,24 +27,17 @@ def open_chat(model: str, settings: DataSettings) -> ChatFormat:
     return ChatFormat(tokenizer, end_ids, architecture.max_position_embeddings, settings)
 
 
-def open_sampler(model: str, chat: ChatFormat, plan: MemoryPlan) -> Sampler:
-    return EmbeddedSampler(
-        model, chat.end_ids, dtype=plan.dtype, device=plan.device, cache_tokens=plan.cache_tokens
-    )
-
-
 def sample_groups(
     sampler: Sampler,
     chat: ChatFormat,
-    problems: Sequence[Problem],
+    placed: Sequence[tuple[int, Problem]],
     settings: RolloutSettings,
     *,
     run_seed: int,
-    drawn: int = 0,
     on_group: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[SampledGroup]:
-    """Sample each problem's group. Its seed is its place in the run, after `drawn` others."""
-    prompts = [chat.prompt(problem) for problem in problems]
+    """Sample each problem's group. Its seed is its place in the run, whichever rank samples it."""
+    prompts = [chat.prompt(problem) for _, problem in placed]
     requests = [
         Request(
             prompt.ids,
@@ -54,13 +45,13 @@ def sample_groups(
             max_tokens=min(settings.max_tokens, chat.context - len(prompt.ids)),
             seed=(run_seed << 64) + place,
         )
-        for place, prompt in enumerate(prompts, drawn)
+        for (place, _), prompt in zip(placed, prompts, strict=True)
     ]
     finished: dict[int, SampledGroup] = {}
     for index, completions in sampler.sample(requests, settings.temperature, settings.top_p):
-        finished[index] = SampledGroup(problems[index], prompts[index], completions)
-        on_group(len(finished), len(problems))
-    return [finished[index] for index in range(len(problems))]
+        finished[index] = SampledGroup(placed[index][1], prompts[index], completions)
+        on_group(len(finished), len(placed))
+    return [finished[index] for index in range(len(placed))]
 
 
 def grade_groups(grader: Grader, chat: ChatFormat, sampled: Sequence[SampledGroup]) -> list[Group]:

@@ -21,11 +21,15 @@ MAY_CHANGE = (
     "output_dir",
     "wandb",
     "rollout.engine",
+    "rollout.gpus",
+    "rollout.tensor_parallel",
     "train.steps",
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "train.micro_batch_tokens",
     "train.gradient_checkpointing",
+    "train.zero_stage",
+    "train.offload",
 )
 _CONTENTS = ("config.yaml", "metrics.jsonl", "rollouts", "checkpoints", "model")
 
@@ -81,17 +85,22 @@ class RunFolder:
             file.write(json.dumps(metrics) + "\n")
         flush(self.path / "metrics.jsonl")
 
-    def tensors_at(self, position: Position) -> Path:
-        return self.path / "checkpoints" / _name(position.step) / "learner.safetensors"
+    def checkpoint_at(self, position: Position) -> Path:
+        return self.path / "checkpoints" / _name(position.step)
+
+    def check_shared(self, run_id: str) -> None:
+        """Each rank writes a part of every checkpoint, so all must see the main rank's folder."""
+        manifest = self.path / "run.json"
+        if not manifest.exists() or _read_versioned(manifest)["run_id"] != run_id:
+            raise UserError(f"output_dir={self.path} must be on a disk that all the nodes share")
 
     @contextmanager
     def checkpoint(self, position: Position) -> Iterator[Path]:
-        """Gives the file for the tensors. Older checkpoints go only once this one is whole."""
-        tensors = self.tensors_at(position)
-        with whole_folder(tensors.parent) as partial:
+        """Gives the folder for the tensors. Older checkpoints go only once this one is whole."""
+        with whole_folder(self.checkpoint_at(position)) as partial:
             state = {"format": FORMAT_VERSION, **asdict(position)}
             (partial / "state.json").write_text(json.dumps(state))
-            yield partial / tensors.name
+            yield partial
         for old in self._checkpoints()[: -self.config.train.keep_checkpoints]:
             discard(old)
 

@@ -1,6 +1,8 @@
-"""The shapes of the papers' models, so that their memory is known without a network."""
+"""A model's shape. Those of the papers' models are known without a network."""
 
 from transformers import AutoConfig, PreTrainedConfig
+
+from grpo.models import load_architecture
 
 _FIELDS = (
     "hidden_size",
@@ -10,17 +12,20 @@ _FIELDS = (
     "num_key_value_heads",
     "vocab_size",
     "tie_word_embeddings",
+    "max_position_embeddings",
 )
+_R1 = "deepseek-ai/DeepSeek-R1-Distill-Qwen"
 _SHAPES = {
-    "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B": ("qwen2", 1536, 8960, 28, 12, 2, 151936, False),
-    "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B": ("qwen2", 3584, 18944, 28, 28, 4, 152064, False),
-    "Qwen/Qwen3-4B": ("qwen3", 2560, 9728, 36, 32, 8, 151936, True),
-    "Qwen/Qwen3-8B": ("qwen3", 4096, 12288, 36, 32, 8, 151936, False),
+    f"{_R1}-1.5B": ("qwen2", 1536, 8960, 28, 12, 2, 151936, False, 131072),
+    f"{_R1}-7B": ("qwen2", 3584, 18944, 28, 28, 4, 152064, False, 131072),
+    "Qwen/Qwen2.5-7B-Instruct": ("qwen2", 3584, 18944, 28, 28, 4, 152064, False, 32768),
+    "Qwen/Qwen3-4B": ("qwen3", 2560, 9728, 36, 32, 8, 151936, True, 40960),
+    "Qwen/Qwen3-8B": ("qwen3", 4096, 12288, 36, 32, 8, 151936, False, 40960),
 }
 
 
-def published_shape(name: str) -> PreTrainedConfig | None:
+def shape_of(name: str) -> PreTrainedConfig:
     if name not in _SHAPES:
-        return None
+        return load_architecture(name)
     model_type, *sizes = _SHAPES[name]
     return AutoConfig.for_model(model_type, head_dim=128, **dict(zip(_FIELDS, sizes, strict=True)))

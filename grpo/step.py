@@ -1,6 +1,6 @@
 """One GRPO step: sample, grade, score, reward, advantages, update, send weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from grpo.core import Group, PerRollout, Problem, Rollout
 from grpo.data.grading import Grader
 from grpo.data.order import draw
 from grpo.data.prompts import ChatFormat
+from grpo.errors import RunError
 from grpo.learning.learner import Learner
 from grpo.metrics import (
     Clock,
@@ -21,6 +22,7 @@ from grpo.metrics import (
     rollout_records,
     update_metrics,
 )
+from grpo.ranks import Ranks
 from grpo.rewards.terms import RewardedGroup, Rewards
 from grpo.rollouts import SampledGroup, grade_groups, sample_groups
 from grpo.run_folder import Position
@@ -29,11 +31,15 @@ from grpo.sampling.protocol import Sampler
 
 @dataclass
 class Stepper:
+    """Every rank takes the same step: it does a share of each phase, and gets the whole result."""
+
     config: Config
     steps: int
     problems: Sequence[Problem]
     chat: ChatFormat
+    ranks: Ranks
     sampler: Sampler
+    sampling_stride: int
     grader: Grader
     rewards: Rewards
     learner: Learner
@@ -41,7 +47,7 @@ class Stepper:
     report: Callable[[str], None]
     """Told what the step is busy with."""
 
-    def step(self) -> tuple[Metrics, list[dict[str, Any]]]:
+    def step(self) -> tuple[Metrics, Iterator[dict[str, Any]]]:
         """Take the next step. Returns its metrics and a record of each rollout."""
         clock, train = Clock(self.report), self.config.train
         number = self.position.step + 1
@@ -53,21 +59,21 @@ class Stepper:
             with clock("sample"):
                 sampled = self._sample(wanted)
             with clock("grade"):
-                groups = grade_groups(self.grader, self.chat, sampled)
+                groups = self.ranks.spread(partial(grade_groups, self.grader, self.chat), sampled)
             with clock("score"):
                 groups = self._score(groups)
             with clock("reward"):
-                batch += map(self.rewards, groups)
+                batch += self.ranks.spread(lambda own: list(map(self.rewards, own)), groups)
 
         advantages = objective.advantages([rewarded.total for rewarded in batch], train)
         learning_rate = train.learning_rate(number, self.steps)
         with clock("update"):
             updates = [self._update(part, learning_rate) for part in self._split(batch, advantages)]
         with clock("send"):
-            self.sampler.load_weights(self.learner.changed_weights())
+            self.sampler.load_weights(self.learner.changed_weights(), version=number)
 
         self.position = replace(self.position, step=number)
-        records = list(rollout_records(number, batch, advantages))
+        records = rollout_records(number, batch, advantages)
         metrics = {"step": number, "lr": learning_rate}
         metrics |= response_metrics([r for rewarded in batch for r in rewarded.group.rollouts])
         metrics |= reward_metrics(batch) | update_metrics(updates, train)
@@ -76,15 +82,24 @@ class Stepper:
     def _sample(self, count: int) -> list[SampledGroup]:
         config, drawn = self.config, self.position.problems_drawn
         self.position = replace(self.position, problems_drawn=drawn + count)
-        return sample_groups(
+        problems = draw(self.problems, drawn, count, config.seed if config.data.shuffle else None)
+        sample = partial(
+            sample_groups,
             self.sampler,
             self.chat,
-            draw(self.problems, drawn, count, config.seed if config.data.shuffle else None),
-            config.rollout,
+            settings=config.rollout,
             run_seed=config.seed,
-            drawn=drawn,
             on_group=lambda done, total: self.report(f"sample {done}/{total}"),
         )
+        sampled = self.ranks.spread(sample, list(enumerate(problems, drawn)), self.sampling_stride)
+        self.sampler.sleep()
+        oldest = min(completion.version for group in sampled for completion in group.completions)
+        if oldest < self.position.step:
+            raise RunError(
+                f"the sampler used the weights of step {oldest} after step {self.position.step}, "
+                "so its responses are not trained on"
+            )
+        return sampled
 
     def _score(self, groups: list[Group]) -> list[Group]:
         """Run the old policy on only those rollouts for which something will read the result."""

@@ -7,8 +7,13 @@ from grpo import Config
 from grpo.config import TrainSettings
 from grpo.core import Group, Phases, Problem, Rollout, Verdict
 from grpo.learning.learner import Learner
-from grpo.learning.memory import plan_memory
+from grpo.machine import Machine
+from grpo.memory import plan_memory
+from grpo.placement import Wanted
+from grpo.ranks import Ranks
+from grpo.sampling.settings import EngineSettings
 
+CONTEXT = 512
 PROBLEMS = [{"question": f"What is {n} + 1?", "answer": n + 1, "level": n % 3} for n in range(7)]
 
 
@@ -22,16 +27,25 @@ def group(*rollouts):
     return Group(Problem("p7", "?", "1"), rollouts)
 
 
-def learner(model, temperature=1.0, **changes):
+def learner(model, temperature=1.0, ranks=None, **changes):
     settings = TrainSettings(**{"precision": "fp32"} | changes)
-    plan = plan_memory(model, settings, max_tokens=64, reference=True)
-    return Learner(model, settings, plan, temperature=temperature, reference=True)
+    ranks = ranks or Ranks()
+    plan = plan_memory(Machine.here(ranks), model, settings, context=64, reference=True)
+    return Learner(model, settings, plan.learner, ranks, temperature=temperature, reference=True)
+
+
+def engine_plan(model, engine, lora=None, **placement):
+    wanted = Wanted(model, EngineSettings(engine=engine, **placement), CONTEXT, 8, 8)
+    settings, machine = TrainSettings(precision="fp32", lora=lora), Machine.here(Ranks())
+    plan = plan_memory(machine, model, settings, context=CONTEXT, reference=False, engines=[wanted])
+    return plan.engines[0]
 
 
 def overrides(model, folder, *more):
     return [
         f"model={model}",
         f"output_dir={folder}",
+        "rollout.engine=torch",
         "rollout.prompts_per_step=3",
         "rollout.group_size=4",
         "rollout.max_tokens=12",

@@ -35,6 +35,20 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def wide_models(tmp_path_factory):
+    """The same, with the smallest heads that vLLM takes."""
+    import tiny
+
+    @cache
+    def folder(model_type="qwen2"):
+        shape = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 64}
+        folder = tmp_path_factory.mktemp(model_type)
+        return tiny.save_model(folder, model_type, initializer_range=0.1, **shape)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
 def model(models):
     return models()
 

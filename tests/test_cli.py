@@ -10,10 +10,9 @@ import plain
 import pytest
 import torch
 
-from grpo import Config
+from grpo import Config, machine, shapes
 from grpo.cli import main
 from grpo.console import say
-from grpo.learning import memory
 
 ROOT = Path(__file__).parents[1]
 
@@ -50,7 +49,8 @@ def test_grade_prints_a_line_for_each(tmp_path, capsys):
 def test_a_dry_run_prints_the_config_and_a_prompt_and_writes_nothing(model, tmp_path, capsys):
     overrides = builders.overrides(model, tmp_path / "run", "data.source=demo")
     assert main(["train", overrides[0], "--config", "pear.yaml", "--dry-run", *overrides[1:]]) == 0
-    config, _, prompt = capsys.readouterr().out.partition("# The prompt")
+    config, plan, prompt = capsys.readouterr().out.split("# The ")
+    assert "torch (embedded)" in plan
     assert config.strip() == Config.load("pear.yaml", overrides).to_yaml().strip()
     assert "have now?\n\nReason step by step" in prompt
     assert not (tmp_path / "run").exists()
@@ -80,8 +80,8 @@ def test_a_mistake_exits_2_with_its_cause(tmp_path, monkeypatch, capsys, command
 
 
 def test_a_machine_too_small_for_the_recipe_is_pointed_to_the_demo(monkeypatch, capsys):
-    monkeypatch.setattr(memory, "total_memory", lambda device: 24 * 10**9)
-    monkeypatch.setattr(memory, "load_architecture", None)  # so no network is needed to know
+    monkeypatch.setattr(machine, "host_memory", lambda: 24 * 10**9)
+    monkeypatch.setattr(shapes, "load_architecture", None)  # so no network is needed to know
     assert main(["train", "--config", "pear.yaml"]) == 2
     assert "make demo" in capsys.readouterr().err
 

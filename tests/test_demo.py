@@ -40,7 +40,7 @@ def test_the_demo_runs_through_and_its_warm_start_teaches(model, tmp_path, monke
     monkeypatch.setattr(demo, "TEST_SAMPLING", demo.RolloutSettings(group_size=1, max_tokens=4))
     monkeypatch.chdir(tmp_path)
 
-    assert main(["demo", "train.steps=1", "rollout.max_tokens=4"]) == 0
+    assert main(["demo", "train.steps=1", "rollout.engine=torch", "rollout.max_tokens=4"]) == 0
 
     output = capsys.readouterr()
     first, last = map(float, re.findall(r"loss (\S+)", output.err))

@@ -2,6 +2,7 @@ from functools import partial
 from itertools import pairwise
 
 import builders
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -37,6 +38,30 @@ def test_each_target_follows_its_own_prefix_and_no_prefix_is_computed_twice(exam
             m.prompt_ids + m.response_ids[:n] for m in members for n in range(len(m.response_ids))
         ]
         assert tree.target_ids.tolist() == [token for m in members for token in m.response_ids]
+
+
+@given(_examples, st.integers(1, 40), st.integers(2, 4))
+def test_ranks_get_as_many_trees_and_each_example_goes_to_one(examples, budget, ranks):
+    shares = [list(pack(examples, budget, CPU, rank, ranks)) for rank in range(ranks)]
+    alone = len(list(pack(examples, budget, CPU)))
+    assert {len(share) for share in shares} == {-(-alone // ranks)}
+    trees = [tree for share in shares for tree in share]
+    assert sorted(i for tree in trees for i in tree.members) == list(range(len(examples)))
+    assert all(len(tree.token_ids) <= budget or len(tree.members) == 1 for tree in trees)
+
+
+@pytest.mark.parametrize(("groups", "ranks"), [(3, 2), (16, 4), (128, 8)])
+def test_ranks_wait_little_for_each_other_on_long_tailed_responses(groups, ranks):
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(4, 0.8, (groups, 8)).clip(1, 400).astype(int)
+    examples = [
+        builders.rollout([group] * 5, [sample] * length)
+        for (group, sample), length in np.ndenumerate(lengths)
+    ]
+    nodes = np.array(
+        [[len(t.token_ids) for t in pack(examples, 400, CPU, rank, ranks)] for rank in range(ranks)]
+    )
+    assert nodes.max(axis=0).sum() < 1.15 * nodes.sum() / ranks  # a round lasts as its largest tree
 
 
 def small_tree(device):

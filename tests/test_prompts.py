@@ -24,7 +24,7 @@ def chat_of(family, **settings):
 def graded(chat, response, truncated=False):
     ids = chat.encode(response) if isinstance(response, str) else response
     ids += () if truncated else (chat.tokenizer.eos_token_id,)
-    completion = Completion(ids, np.zeros(len(ids), np.float32), truncated)
+    completion = Completion(ids, np.zeros(len(ids), np.float32), truncated, version=0)
     sampled = SampledGroup(PROBLEM, chat.prompt(PROBLEM), [completion])
     with Grader() as grader:
         return grade_groups(grader, chat, [sampled])[0].rollouts[0]
@@ -115,6 +115,6 @@ def test_a_prompt_that_fills_the_context_is_left_out():
     fits, merged, too_long = (
         replace(PROBLEM, question=text) for text in ("x" * (room - 1), "the" * 100, "x" * room)
     )
-    assert chat.usable([fits, too_long, merged]) == [fits, merged]
+    assert chat.usable([fits, too_long, merged]) == ([fits, merged], 199)
     with pytest.raises(UserError, match="context of 200"):
         chat.usable([too_long])

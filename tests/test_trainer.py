@@ -16,9 +16,11 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from grpo import Config, GRPOTrainer, UserError
+from grpo.errors import RunError
+from grpo.learning import checkpoint
 from grpo.learning.learner import Learner
-from grpo.learning.optimizer import MasterOptimizer
 from grpo.rewards import needs_entropy
+from grpo.sampling.embedded import EmbeddedSampler
 
 
 def train(model, folder, *overrides, rewards=(untied,), problems=PROBLEMS):
@@ -170,16 +172,16 @@ def test_a_response_stops_where_the_context_does(model, tmp_path):
 def test_a_run_that_died_while_saving_resumes_to_the_same_bits(model, tmp_path, monkeypatch, more):
     overrides = "train.steps=5", "train.checkpoint_every=2", *more
     whole = train(model, tmp_path / "whole", *overrides)
-    save = MasterOptimizer.save
+    save = checkpoint.save
 
-    def die_at_step_4(optimizer, path):
-        if "4" in path.parent.name:
-            path.write_bytes(b"half a file")
+    def die_at_step_4(optimizer, folder, ranks):
+        if "4" in folder.name:
+            (folder / "learner-00000.safetensors").write_bytes(b"half a file")
             raise KeyboardInterrupt
-        save(optimizer, path)
+        save(optimizer, folder, ranks)
 
     with monkeypatch.context() as patch:
-        patch.setattr(MasterOptimizer, "save", die_at_step_4)
+        patch.setattr(checkpoint, "save", die_at_step_4)
         with pytest.raises(KeyboardInterrupt):
             train(model, tmp_path / "broken", *overrides)
     resumed = train(model, tmp_path / "broken", *overrides)
@@ -252,10 +254,42 @@ def test_damaged_weights_are_named(model, tmp_path):
     train(model, tmp_path / "run", "train.steps=1")
     for file in tmp_path.rglob("*.safetensors"):
         file.write_text("version https://git-lfs.github.com/spec/v1")
-    with pytest.raises(UserError, match=r"learner\.safetensors is damaged"):
+    with pytest.raises(UserError, match=r"step-000001 is damaged"):
         train(model, tmp_path / "run")
     with pytest.raises(UserError, match="cannot load model"):
         train(tmp_path / "run/model", tmp_path / "next")
+
+
+def test_a_stored_run_of_format_1_goes_on_as_it_would_have(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "v1"))
+    extended = train("start", "run", "train.steps=2")
+    torch.testing.assert_close(weights(extended), load_file("after-step-2.safetensors"))
+
+
+def test_a_sampler_that_missed_the_weights_stops_the_run(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(EmbeddedSampler, "load_weights", lambda *call, version: None)
+    with pytest.raises(RunError, match="weights of step 0 after step 1"):
+        train(model, tmp_path)
+    assert len(json_lines(tmp_path, "metrics.jsonl")) == 1
+
+
+def test_a_sampler_that_disagrees_with_the_learner_is_reported(
+    model, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(Learner, "changed_weights", lambda learner: iter(()))
+    train(model, tmp_path, "train.lr=0.1")
+    assert "Step 2: The sampler and the learner differ" in capsys.readouterr().err
+
+
+def test_a_checkpoint_in_many_files_resumes_unless_one_is_missing(model, tmp_path, monkeypatch):
+    whole = train(model, tmp_path / "whole", "train.steps=2")
+    monkeypatch.setattr(checkpoint, "FILE_BYTES", 50_000)
+    train(model, tmp_path / "parts", "train.steps=1")
+    resumed = train(model, tmp_path / "parts", "train.steps=2")
+    torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
+    next(tmp_path.glob("parts/checkpoints/*/learner-00003.safetensors")).unlink()
+    with pytest.raises(UserError, match="no file holds"):
+        train(model, tmp_path / "parts", "train.steps=3")
 
 
 def test_wandb_offline_gets_every_step(model, tmp_path, monkeypatch):

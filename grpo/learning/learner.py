@@ -3,25 +3,24 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
 
-from grpo.learning.attention import in_layers, tree_attention
-from grpo.learning.head import score_targets
-from grpo.learning.lora import add_adapters, export_merged, merged_weights
-from grpo.learning.memory import MemoryPlan
-from grpo.learning.optimizer import MasterOptimizer
-from grpo.learning.packing import Example, Tree, pack
+from grpo.learning.lora import adapter_name, add_adapters, export_merged
+from grpo.learning.network import TreeNetwork
+from grpo.learning.optimizer import MasterOptimizer, Optimizer
+from grpo.learning.packing import Example, Tree, filler, pack
 from grpo.learning.settings import LearnerSettings
+from grpo.learning.zero import ZeroOptimizer, shard_frozen
 from grpo.models import OWN_ATTENTION, load_model, no_progress_bars
+from grpo.plans import LearnerPlan
+from grpo.ranks import Ranks
 
 E = TypeVar("E", bound=Example)
+_Scored = tuple[list[int], list[Tensor]]  # a tree's members, and each column over its targets
 
 
 @dataclass(frozen=True)
@@ -34,102 +33,106 @@ class Scores:
 
 
 class Learner:
+    """With several ranks, all make the same calls, and get the same results from a share each."""
+
     def __init__(
         self,
         model: str,
         settings: LearnerSettings,
-        plan: MemoryPlan,
+        plan: LearnerPlan,
+        ranks: Ranks,
         *,
         temperature: float = 1.0,
         reference: bool = False,
         seed: int = 0,
     ) -> None:
         """With `reference`, a loss also gets the starting model's log-probabilities."""
-        self.name, self.plan, self.temperature = model, plan, temperature
-        # Weights that will be trained load in fp32, to become the masters.
-        stored = plan.dtype if settings.lora else torch.float32
-        self.model = load_model(model, stored, plan.device, OWN_ATTENTION)
-        for layer in self.model.model.layers:
-            layer.forward = partial(_run_layer, layer.forward)
+        self.name, self.plan, self.ranks = model, plan, ranks
+        # Weights that will be trained load as they were saved, to become the fp32 masters.
+        self.model = load_model(model, plan.dtype if settings.lora else "auto", OWN_ATTENTION)
         self.adapted = add_adapters(self.model, settings.lora, seed) if settings.lora else None
-        self.optimizer = MasterOptimizer(self.model, plan.dtype, settings)
-        self.reference: PreTrainedModel | None = None
+        network = TreeNetwork(self.model, plan, temperature)
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        optimizer = ZeroOptimizer if plan.zero_stage else MasterOptimizer
+        self.optimizer: Optimizer = optimizer(network, trained, settings, ranks)
+        self.reference: Callable | None = None
         if reference and self.adapted:
-            self.reference = self.model
+            self.reference = self.optimizer.network
         elif reference:
-            self.reference = load_model(model, plan.dtype, plan.device, OWN_ATTENTION)
+            frozen = load_model(model, plan.dtype, OWN_ATTENTION).requires_grad_(False)
+            network = TreeNetwork(frozen, plan, temperature)
+            sharded = plan.zero_stage == 3
+            self.reference = (
+                shard_frozen(network, settings) if sharded else network.to(ranks.device)
+            )
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example]) -> list[Scores]:
         """Score responses under the current weights. The result is on the CPU."""
-        scores: dict[int, Scores] = {}
-        for tree in self._pack(examples):
-            scored = [column.cpu() for column in self._forward(self.model, tree)]
-            scores |= _by_example(examples, tree, scored)
-        return [scores[index] for index in range(len(examples))]
+        scored = [
+            (tree.members, [column.cpu() for column in self.optimizer.network(tree=tree)])
+            for tree in self._pack(examples)
+        ]
+        return self._of_all_ranks(examples, scored)
 
     def accumulate(
         self, examples: Sequence[E], loss: Callable[[E, Scores], Tensor]
     ) -> tuple[float, list[Scores]]:
         """Add the gradient of the sum of the examples' losses. Returns that sum and the scores."""
-        total = 0.0
-        scores: dict[int, Scores] = {}
-        for tree in self._pack(examples):
+        total, scored = 0.0, []
+        for tree in self._pack(examples) if examples else [filler(self.ranks.device)]:
             reference = self._reference_logprobs(tree)
-            scored = [*self._forward(self.model, tree), *reference]
-            losses = [loss(examples[i], s) for i, s in _by_example(examples, tree, scored).items()]
-            tree_loss = torch.stack(losses).sum()
-            tree_loss.backward()
+            columns = [*self.optimizer.network(tree=tree), *reference]
+            members = _by_example(examples, (tree.members, columns))
+            losses = [loss(examples[index], scores) for index, scores in members.items()]
+            tree_loss = torch.stack(losses).sum() if losses else 0 * columns[0].sum()
+            self.optimizer.backward(tree_loss)
             total += tree_loss.item()
-            scores |= _by_example(examples, tree, [column.detach().cpu() for column in scored])
-        return total, [scores[index] for index in range(len(examples))]
+            scored.append((tree.members, [column.detach().cpu() for column in columns]))
+        return sum(self.ranks.gather(total)), self._of_all_ranks(examples, scored)
 
-    @torch.no_grad()
     def changed_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """What a sampler that began with the same model needs, under the plain model's names."""
-        yield from merged_weights(self.model) if self.adapted else self.model.named_parameters()
+        """What a sampler that began with the same model needs. Each lasts until the next."""
+        for name, tensor in self.optimizer.working_weights():
+            yield adapter_name(name) if self.adapted else name, tensor
 
     def export(self, folder: Path) -> None:
         """Save a model that plain transformers loads, in fp32."""
-        with self.optimizer.masters_in_model(), no_progress_bars():
+        masters = self.optimizer.whole("weight")
+        weights = {name: tensor.cpu() for name, tensor in masters if self.ranks.is_main}
+        if not self.ranks.is_main:
+            return
+        with no_progress_bars():
             if self.adapted:
-                export_merged(self.adapted, self.name, folder)
+                export_merged(self.adapted, weights, self.name, folder)
             else:
-                self.model.save_pretrained(folder)
+                self.model.save_pretrained(folder, state_dict=weights)
+                self.model.config.dtype = torch.float32  # it recorded the working copies'
+                self.model.config.save_pretrained(folder)
 
     def _pack(self, examples: Sequence[Example]) -> Iterator[Tree]:
-        return pack(examples, self.plan.micro_batch_tokens, self.plan.device)
+        ranks = self.ranks
+        return pack(examples, self.plan.micro_batch_tokens, ranks.device, ranks.index, ranks.count)
 
-    def _forward(self, model: PreTrainedModel, tree: Tree) -> tuple[Tensor, Tensor]:
-        output = model.model(
-            tree.token_ids[None],
-            position_ids=tree.positions[None],
-            use_cache=False,
-            attend=in_layers(tree_attention(tree.branches, self.plan.dtype)),
-            recompute=torch.is_grad_enabled() and len(tree.token_ids) > self.plan.stored_tokens,
-        )
-        hidden = output.last_hidden_state[0].index_select(0, tree.predictors)
-        weight = model.lm_head.weight
-        return score_targets(hidden, weight, tree.target_rows, tree.target_ids, self.temperature)
+    def _of_all_ranks(self, examples: Sequence[Example], own: list[_Scored]) -> list[Scores]:
+        scores: dict[int, Scores] = {}
+        for trees in self.ranks.gather(own):
+            for scored in trees:
+                scores |= _by_example(examples, scored)
+        return [scores[index] for index in range(len(examples))]
 
     @torch.no_grad()
     def _reference_logprobs(self, tree: Tree) -> list[Tensor]:
         if self.reference is None:
             return []
         with self.adapted.disable_adapter() if self.adapted else nullcontext():
-            return [self._forward(self.reference, tree)[0]]
+            return [self.reference(tree=tree)[0]]
 
 
-def _run_layer(forward: Callable, *args: Any, recompute: bool, **kwargs: Any) -> Tensor:
-    """Gradient checkpointing that is decided for each micro-batch."""
-    if recompute:
-        return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
-    return forward(*args, **kwargs)
-
-
-def _by_example(
-    examples: Sequence[Example], tree: Tree, columns: Sequence[Tensor]
-) -> dict[int, Scores]:
-    lengths = [len(examples[index].response_ids) for index in tree.members]
-    rows = zip(tree.members, *(column.split(lengths) for column in columns), strict=True)
+def _by_example(examples: Sequence[Example], scored: _Scored) -> dict[int, Scores]:
+    members, columns = scored
+    if not members:
+        return {}
+    lengths = [len(examples[index].response_ids) for index in members]
+    rows = zip(members, *(column.split(lengths) for column in columns), strict=True)
     return {index: Scores(*row) for index, *row in rows}

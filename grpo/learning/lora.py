@@ -1,12 +1,10 @@
 """Training adapters in place of the weights."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -23,21 +21,20 @@ def add_adapters(model: PreTrainedModel, settings: LoraSettings, seed: int) -> A
         target_modules="all-linear",
         task_type="CAUSAL_LM",
     )
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
         return get_peft_model(model, config)
 
 
-def merged_weights(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
-    """Each adapted weight as a new tensor. Merging in place would let the frozen ones drift."""
-    for name, module in model.named_modules():
-        if isinstance(module, LoraLinear):
-            yield f"{name}.weight", module.weight.float() + module.get_delta_weight("default")
+def adapter_name(parameter: str) -> str:
+    """The name under which peft saves an adapter's weight, and engines look for it."""
+    return parameter.replace(".default.", ".")
 
 
-def export_merged(adapted: PeftModel, base: str, folder: Path) -> None:
+def export_merged(adapted: PeftModel, weights: dict[str, Tensor], base: str, folder: Path) -> None:
     """Save the adapter in a folder of its own, and beside it a plain fp32 model that holds it."""
-    adapted.save_pretrained(str(folder / "adapter"), save_embedding_layers=False)
-    fresh = load_model(base, torch.float32, torch.device("cpu"))
+    state = {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
+    adapted.save_pretrained(str(folder / "adapter"), state_dict=state, save_embedding_layers=False)
+    fresh = load_model(base, torch.float32)
     merged = PeftModel.from_pretrained(fresh, folder / "adapter", torch_device="cpu")
     merged.merge_and_unload().save_pretrained(folder)

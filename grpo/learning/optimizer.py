@@ -1,51 +1,88 @@
 """AdamW on fp32 master weights, whatever precision the model computes in."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from grpo.errors import UserError
+from grpo.learning.network import TreeNetwork
 from grpo.learning.settings import LearnerSettings
+from grpo.ranks import Ranks
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+STATE = ("weight", *MOMENTS, "step")
+"""The kinds of tensor that are kept for each trained weight."""
+NOT_FINITE = "the gradient is not finite; the weights were not changed"
+
+Named = Iterator[tuple[str, Tensor]]
+Read = Callable[[str, str], Tensor]
+"""From a kind of state and a weight's name to the whole tensor."""
+
+
+class Optimizer(Protocol):
+    network: Callable[..., tuple[Tensor, Tensor]]
+    """The network that it trains, ready to be called."""
+
+    def backward(self, loss: Tensor) -> None:
+        """Add a loss's gradient to the sum over all micro-batches of all ranks."""
+
+    def step(self, learning_rate: float) -> float:
+        """Apply and clear the gradient. Returns its norm before clipping."""
+
+    def working_weights(self) -> Named:
+        """The trained weights as the network computes with them, each whole in its turn."""
+
+    def whole(self, kind: str) -> Named:
+        """One kind of state for each trained weight, each whole in its turn."""
+
+    def restore(self, read: Read) -> None:
+        """Replace all the state."""
+
+
+def adamw(parameters: Iterable[Tensor], settings: LearnerSettings) -> torch.optim.AdamW:
+    return torch.optim.AdamW(
+        parameters, betas=settings.adam_betas, weight_decay=settings.weight_decay, fused=True
+    )
 
 
 class MasterOptimizer:
-    """Keeps a model's trainable fp32 weights as masters, and leaves it copies in `dtype`.
+    """For one device. It keeps fp32 masters, and leaves the network copies in its own precision.
 
     bf16 has eight bits of precision: an update at a learning rate of 1e-6 would vanish in it, and
     so would one micro-batch's share of a long sum of gradients.
     """
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype, settings: LearnerSettings) -> None:
-        self.max_norm = settings.max_grad_norm
-        self.working = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.masters = {name: parameter.data for name, parameter in self.working.items()}
+    def __init__(
+        self,
+        network: TreeNetwork,
+        trained: Mapping[str, nn.Parameter],
+        settings: LearnerSettings,
+        ranks: Ranks,
+    ) -> None:
+        self.network: Callable = network.to(ranks.device)
+        self.working, self.max_norm = trained, settings.max_grad_norm
+        self.masters = {name: parameter.data.float() for name, parameter in trained.items()}
         self.gradients = {name: torch.zeros_like(master) for name, master in self.masters.items()}
-        for name, parameter in self.working.items():
+        for name, parameter in trained.items():
             self.masters[name].grad = self.gradients[name]
-            parameter.data = parameter.data.to(dtype)  # in fp32, still the master's memory
+            # In fp32 this is still the master's memory.
+            parameter.data = self.masters[name].to(network.plan.dtype)
             parameter.register_post_accumulate_grad_hook(partial(_collect, self.gradients[name]))
-        self.adam = torch.optim.AdamW(
-            self.masters.values(),
-            betas=settings.adam_betas,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        self.adam = adamw(self.masters.values(), settings)
         # Made now rather than by the first step, so that there is always a whole state to save.
         for master in self.masters.values():
-            moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
+            moments = {kind: torch.zeros_like(master) for kind in MOMENTS}
             self.adam.state[master] = {"step": master.new_zeros(()), **moments}
 
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
     def step(self, learning_rate: float) -> float:
-        """Apply and clear the gradient. Returns its norm before clipping."""
         norm = nn.utils.get_total_norm(self.gradients.values())
         if not norm.isfinite():
-            raise FloatingPointError("the gradient is not finite; the weights were not changed")
+            raise FloatingPointError(NOT_FINITE)
         if self.max_norm is not None and norm > self.max_norm:
             nn.utils.clip_grads_with_norm_(self.masters.values(), self.max_norm, norm)
         self.adam.param_groups[0]["lr"] = learning_rate
@@ -54,36 +91,18 @@ class MasterOptimizer:
         self._refresh_working_copies()
         return float(norm)
 
-    @contextmanager
-    def masters_in_model(self) -> Iterator[None]:
-        """Let the model show its fp32 weights, so that saving it keeps every update."""
-        copies = {name: parameter.data for name, parameter in self.working.items()}
-        try:
-            for name, parameter in self.working.items():
-                parameter.data = self.masters[name]
-            yield
-        finally:
-            for name, parameter in self.working.items():
-                parameter.data = copies[name]
+    def working_weights(self) -> Named:
+        return ((name, parameter.data) for name, parameter in self.working.items())
 
-    def save(self, path: Path) -> None:
-        save_file(self._state(), path)
+    def whole(self, kind: str) -> Named:
+        for name, master in self.masters.items():
+            yield name, master if kind == "weight" else self.adam.state[master][kind]
 
-    def load(self, path: Path) -> None:
-        try:
-            with safe_open(path, "pt") as saved:
-                for name, tensor in self._state().items():
-                    tensor.copy_(saved.get_tensor(name))
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"the checkpoint {path} is damaged: {error}") from error
+    def restore(self, read: Read) -> None:
+        for kind in STATE:
+            for name, tensor in self.whole(kind):
+                tensor.copy_(read(kind, name))
         self._refresh_working_copies()
-
-    def _state(self) -> dict[str, Tensor]:
-        return {
-            f"{kind}/{name}": tensor
-            for name, master in self.masters.items()
-            for kind, tensor in {"weight": master, **self.adam.state[master]}.items()
-        }
 
     def _refresh_working_copies(self) -> None:
         for name, parameter in self.working.items():

@@ -4,8 +4,10 @@ In sorted order, a sequence shares most with the one just before it. So each add
 the tree: its tokens past that common prefix. There is no padding.
 """
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -53,21 +55,52 @@ class _Entry:
     shared: int  # how many of them the entry before has too
 
 
-def pack(examples: Sequence[Example], budget: int, device: torch.device) -> Iterator[Tree]:
-    """Trees of at most `budget` nodes. A sequence longer than that gets a tree to itself."""
+def pack(
+    examples: Sequence[Example], budget: int, device: torch.device, rank: int = 0, ranks: int = 1
+) -> Iterator[Tree]:
+    """One rank's trees, of at most `budget` nodes. A longer sequence gets a tree to itself.
+
+    Sharded ranks move in step, so each gets as many trees, and a round's are alike in size.
+    """
     inputs = [(*example.prompt_ids, *example.response_ids)[:-1] for example in examples]
     entries: list[_Entry] = []
-    nodes = 0
     for index in sorted(range(len(examples)), key=inputs.__getitem__):
         tokens = np.array(inputs[index], dtype=np.int64)
         shared = _common_prefix(entries[-1].inputs, tokens) if entries else 0
-        if entries and nodes + len(tokens) - shared > budget:
-            yield _grow(entries, examples, device)
-            entries, nodes, shared = [], 0, 0
         entries.append(_Entry(index, tokens, shared))
-        nodes += len(tokens) - shared
-    if entries:
-        yield _grow(entries, examples, device)
+    trees = _split(entries, budget)
+    rounds = math.ceil(len(trees) / ranks)
+    if ranks > 1:
+        # The smallest budget that needs no more rounds leaves the fewest ranks idle.
+        least = bisect_left(
+            range(budget), True, key=lambda smaller: len(_split(entries, smaller)) <= rounds * ranks
+        )
+        trees = sorted(_split(entries, least), key=_nodes, reverse=True)
+    for place in range(rank, rounds * ranks, ranks):
+        yield _grow(trees[place], examples, device) if place < len(trees) else filler(device)
+
+
+def filler(device: torch.device) -> Tree:
+    """One node that belongs to no example, for a rank that must keep in step with the others."""
+    zero = torch.zeros(1, dtype=torch.int64, device=device)
+    return Tree([], [Branch(slice(0, 1), zero)], zero, zero, zero, zero, zero)
+
+
+def _split(entries: Sequence[_Entry], budget: int) -> list[list[_Entry]]:
+    trees: list[list[_Entry]] = []
+    nodes = 0
+    for entry in entries:
+        nodes += len(entry.inputs) - entry.shared
+        if trees and nodes <= budget:
+            trees[-1].append(entry)
+        else:
+            trees.append([replace(entry, shared=0)])
+            nodes = len(entry.inputs)
+    return trees
+
+
+def _nodes(entries: Sequence[_Entry]) -> int:
+    return sum(len(entry.inputs) - entry.shared for entry in entries)
 
 
 def _common_prefix(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:

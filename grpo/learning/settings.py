@@ -1,9 +1,9 @@
 """The learner's part of the `train` section of a config."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from grpo.settings import Settings
 
@@ -38,6 +38,16 @@ class LearnerSettings(Settings):
     """Tokens in one forward pass; null is 2,048 on a CPU, and 4,096 to 16,384 on a GPU."""
     gradient_checkpointing: Literal["auto"] | bool = "auto"
     """true, false, or `auto`: recompute activations only in a micro-batch too large for memory."""
+    zero_stage: Literal[2, 3] = 3
+    """On several ranks, `3` shards the weights, gradient and optimiser; `2` only the last two."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """Keep in host memory `none` of the learner, the `optimizer`'s state, or `all` of it."""
+
+    @model_validator(mode="after")
+    def _offload_is_exact(self) -> Self:
+        if self.offload != "none" and self.zero_stage != 3:
+            raise ValueError("offload needs zero_stage=3: ZeRO-2 would sum gradients in bf16")
+        return self
 
     def learning_rate(self, step: int, steps: int) -> float:
         """The rate at `step`, counted from 1. No step is wasted on a rate of 0."""

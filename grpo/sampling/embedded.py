@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from grpo.core import TokenIds
 from grpo.models import OWN_ATTENTION, load_model
+from grpo.plans import EnginePlan
 from grpo.sampling.cache import Decode, KeyValueCache, Prefill, capacity_for
 from grpo.sampling.draw import draw_tokens
 from grpo.sampling.protocol import Completion, Request
@@ -47,23 +49,24 @@ def _rows_of(index: int, request: Request) -> list[_Row]:
 class EmbeddedSampler:
     """Decodes as many responses at once as the cache holds; the others wait for the next wave."""
 
-    def __init__(
-        self,
-        model: str,
-        end_ids: frozenset[int],
-        *,
-        dtype: torch.dtype,
-        device: torch.device,
-        cache_tokens: int,
-    ) -> None:
-        self.model = load_model(model, dtype, device, OWN_ATTENTION).requires_grad_(False)
-        self.end_ids = end_ids
-        self.cache_tokens = cache_tokens
+    def __init__(self, plan: EnginePlan, end_ids: frozenset[int], device: torch.device) -> None:
+        self.model: Any = load_model(plan.model, plan.dtype, OWN_ATTENTION)
+        self.model.requires_grad_(False).to(device)
+        self.end_ids, self.cache_tokens, self.adapter = end_ids, plan.cache_tokens, plan.adapter
+        self.version = 0
+        self.unadapted: dict[str, Tensor] = {}
 
     @torch.no_grad()
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        for name, tensor in weights:
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        for name, tensor in self._merged(weights) if self.adapter else weights:
             self.model.get_parameter(name).copy_(tensor)
+        self.version = version
+
+    def sleep(self) -> None:
+        """Its cache is already gone when a batch ends."""
+
+    def close(self) -> None:
+        """It started nothing."""
 
     @torch.inference_mode()
     def sample(
@@ -77,6 +80,18 @@ class EmbeddedSampler:
                 ended[row.index] += 1
                 if ended[row.index] == row.request.samples:
                     yield row.index, [self._completion(each) for each in groups[row.index]]
+
+    def _merged(self, adapters: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Each time from a host copy of the first weights: merging in place would drift."""
+        assert self.adapter
+        halves = dict(adapters)
+        for module in (name.partition(".lora_A.")[0] for name in halves if ".lora_A." in name):
+            name = f"{module}.weight"
+            if name not in self.unadapted:
+                self.unadapted[name] = self.model.get_parameter(name).to("cpu", copy=True)
+            down, up = (halves[f"{module}.lora_{half}.weight"].float() for half in "AB")
+            start = self.unadapted[name].to(up.device, torch.float32)
+            yield name, start.addmm(up, down, alpha=self.adapter.alpha / self.adapter.rank)
 
     def _run_wave(self, waiting: deque[_Row], temperature: float, top_p: float) -> Iterator[_Row]:
         """Decode rows from the front of the queue, and yield each as it ends."""
@@ -159,7 +174,8 @@ class EmbeddedSampler:
 
     def _completion(self, row: _Row) -> Completion:
         logprobs = np.array(row.logprobs, dtype=np.float32)
-        return Completion(tuple(row.tokens), logprobs, row.tokens[-1] not in self.end_ids)
+        truncated = row.tokens[-1] not in self.end_ids
+        return Completion(tuple(row.tokens), logprobs, truncated, self.version)
 
     def _tensor(self, values: Sequence, dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.model.device)

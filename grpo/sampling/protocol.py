@@ -25,6 +25,8 @@ class Completion:
     logprobs: PerToken
     """At the sampling temperature and before top-p, which is how the learner takes them."""
     truncated: bool
+    version: int
+    """Of the weights that sampled it: 0 for the model as it was opened."""
 
 
 class Sampler(Protocol):
@@ -33,5 +35,11 @@ class Sampler(Protocol):
     ) -> Iterator[tuple[int, list[Completion]]]:
         """Yield each request's index and completions as soon as its last one ends."""
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Replace the named weights, one tensor at a time."""
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]], version: int) -> None:
+        """Replace the model's weights, or its adapter's, taking one tensor at a time."""
+
+    def sleep(self) -> None:
+        """Leave a shared device's memory to others, until the next call."""
+
+    def close(self) -> None:
+        """End whatever was started."""

@@ -1,15 +1,37 @@
 """The `rollout` section of a config."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from grpo.settings import Settings
 
 
-class RolloutSettings(Settings):
-    engine: Literal["auto", "torch"] = "auto"
-    """The sampler. `torch` is the embedded one, which `auto` chooses."""
+class EngineSettings(Settings):
+    """Which engine samples a model, and where."""
+
+    engine: Literal["auto", "vllm", "torch"] = "auto"
+    """`vllm`, the embedded `torch` sampler, or `auto`: vLLM where it is installed."""
+    gpus: tuple[NonNegativeInt, ...] = ()
+    """GPUs on each node that only sample, such as `[6, 7]`. By default each rank's GPU does."""
+    tensor_parallel: PositiveInt = 1
+    """How many of those GPUs hold one copy of the model between them."""
+
+    @model_validator(mode="after")
+    def _gpus_make_whole_engines(self) -> Self:
+        if self.gpus and self.engine == "torch":
+            raise ValueError("gpus needs engine=vllm: the embedded sampler shares the training GPU")
+        if len(set(self.gpus)) < len(self.gpus):
+            raise ValueError("gpus names a GPU twice")
+        if (len(self.gpus) or 1) % self.tensor_parallel:
+            raise ValueError(
+                f"tensor_parallel={self.tensor_parallel} needs a multiple of that many gpus, "
+                f"and gpus is {list(self.gpus)}"
+            )
+        return self
+
+
+class RolloutSettings(EngineSettings):
     prompts_per_step: PositiveInt = 128
     """Problems in a step."""
     group_size: PositiveInt = 8

@@ -1,0 +1,31 @@
+"""What a run would do, without loading any weights or writing any file."""
+
+from textwrap import indent
+
+from grpo.config import Config
+from grpo.console import printable, say
+from grpo.machine import Machine
+from grpo.ranks import Ranks
+from grpo.run_plan import plan_run, refusal
+from grpo.trainer import GRPOTrainer
+
+
+def dry_run(config: Config, gpus: str | None) -> None:
+    """It is often made on a smaller machine than the run itself, so a plan need not fit."""
+    ranks = Ranks.from_launcher()
+    if not ranks.is_main:
+        return
+    machine = Machine.described(gpus, len(config.rollout.gpus)) if gpus else Machine.here(ranks)
+    print(config.to_yaml(), flush=True)
+    # First, as the papers' models need no network for it. The run itself adds its longest prompt.
+    plan = plan_run(config, machine)
+    print(indent(f"The memory plan:\n{plan}\n", "# "), flush=True)
+    if not plan.fits:
+        say(f"warning: {refusal(config, machine)}", "yellow")
+
+    trainer = GRPOTrainer(config, check_memory=False)
+    problem = trainer.problems[0]
+    prompt = trainer.chat.prompt(problem)
+    heading = f"# The prompt of problem {problem.id}, {len(prompt.ids)} tokens:"
+    print(printable(f"{heading}\n{prompt.text}"), flush=True)
+    say(trainer.summary())

@@ -1,0 +1,55 @@
+"""An optimiser's state as safetensors files, which any number of ranks writes and reads.
+
+Each tensor is stored whole, under `kind/name`, by whichever rank has the least to write.
+"""
+
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from grpo.atomic import flush
+from grpo.errors import UserError
+from grpo.learning.optimizer import STATE, Optimizer
+from grpo.ranks import Ranks
+
+FILE_BYTES = 2**31  # about as much as a rank holds in host memory at once
+
+
+def save(optimizer: Optimizer, folder: Path, ranks: Ranks) -> None:
+    numbers = count(ranks.index, ranks.count)
+    own: dict[str, Tensor] = {}
+    loads = [0] * ranks.count
+
+    def write() -> None:
+        if own:
+            save_file(own, path := folder / f"learner-{next(numbers):05d}.safetensors")
+            flush(path)  # on a network disk, only its writer can
+            own.clear()
+
+    for kind in STATE:
+        for name, tensor in optimizer.whole(kind):
+            writer = loads.index(min(loads))
+            loads[writer] += tensor.nbytes
+            if writer == ranks.index:
+                own[f"{kind}/{name}"] = tensor.cpu()
+            if min(loads) >= FILE_BYTES:  # all write at once, so that none waits for another
+                write()
+                loads = [0] * ranks.count
+    write()
+
+
+def load(optimizer: Optimizer, folder: Path) -> None:
+    try:
+        with ExitStack() as opened:
+            paths = sorted(folder.glob("learner*.safetensors"))
+            files = [opened.enter_context(safe_open(path, "pt")) for path in paths]
+            homes = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+            optimizer.restore(lambda kind, name: homes[key := f"{kind}/{name}"].get_tensor(key))
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"the checkpoint {folder} is damaged: {error}") from error
+    except KeyError as key:
+        raise UserError(f"the checkpoint {folder} is damaged: no file holds {key}") from None

@@ -1,0 +1,94 @@
+"""Choosing the sharding and the engines for a machine, and refusing what cannot run on it."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from grpo.errors import UserError
+from grpo.footprint import Footprint
+from grpo.learning.settings import LearnerSettings
+from grpo.machine import Machine
+from grpo.plans import VLLM_ADAPTER_RANKS, Adapter
+from grpo.sampling.settings import EngineSettings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """An engine that a run needs."""
+
+    model: str
+    settings: EngineSettings
+    context: int
+    groups: int
+    group_size: int
+    trained: bool = True
+    """Whether it follows the learner's weights."""
+
+
+def choose_zero_stage(machine: Machine, settings: LearnerSettings) -> int:
+    if machine.ranks.count == 1 and settings.offload == "none":
+        return 0
+    if not machine.has_deepspeed:
+        need = "train.offload" if machine.ranks.count == 1 else "training on several ranks"
+        raise UserError(f"{need} needs DeepSpeed: pip install '.[deepspeed]' in the clone")
+    return settings.zero_stage
+
+
+def warn_of_launcher_settings(settings: LearnerSettings) -> None:
+    """An accelerate config only starts the ranks, which a user who tuned it would not expect."""
+    asked = {
+        "ZERO_STAGE": str(settings.zero_stage),
+        "OFFLOAD_OPTIMIZER_DEVICE": "none" if settings.offload == "none" else "cpu",
+        "OFFLOAD_PARAM_DEVICE": "cpu" if settings.offload == "all" else "none",
+        "CONFIG_FILE": "none",
+    }
+    if any(os.environ.get(f"ACCELERATE_DEEPSPEED_{k}", v).lower() != v for k, v in asked.items()):
+        logger.warning(
+            "accelerate's DeepSpeed options are not read. The run uses "
+            f"train.zero_stage={settings.zero_stage} and train.offload={settings.offload}."
+        )
+
+
+def choose_engine(
+    machine: Machine, wanted: Wanted, footprint: Footprint, adapter: Adapter | None
+) -> Literal["vllm", "torch"]:
+    settings = wanted.settings
+    if settings.engine == "torch":
+        return "torch"
+    if not machine.has_vllm:
+        if settings.engine == "auto" and not settings.gpus:
+            return "torch"
+        raise UserError(
+            f"there is no vLLM for {machine.device_name} here: pip install '.[vllm]' in the clone, "
+            "or set rollout.engine=torch, with no rollout.gpus"
+        )
+    heads, keys = footprint.shape.num_attention_heads, footprint.shape.num_key_value_heads
+    split = settings.tensor_parallel
+    if heads % split or max(keys, split) % min(keys, split):
+        raise UserError(
+            f"tensor_parallel={split} does not divide the {heads} heads and {keys} key-value heads "
+            f"of {wanted.model}"
+        )
+    if adapter and adapter.rank > VLLM_ADAPTER_RANKS[-1]:
+        raise UserError(f"vLLM takes a train.lora.rank of at most {VLLM_ADAPTER_RANKS[-1]}")
+    if adapter and machine.gpus and footprint.width == 4:
+        raise UserError("on a GPU, vLLM runs adapters only in bf16: set rollout.engine=torch")
+    return "vllm"
+
+
+def check_gpus(machine: Machine, engines: Sequence[Wanted]) -> None:
+    """Each GPU has one job. On a CPU, the numbers only count an engine's processes."""
+    named = [gpu for wanted in engines for gpu in wanted.settings.gpus]
+    training = machine.ranks.local_count
+    if len(set(named)) < len(named):
+        raise UserError(f"two engines name the same GPU among {named}")
+    if machine.gpus and any(not training <= gpu < machine.gpus for gpu in named):
+        raise UserError(
+            f"the engines' gpus are {named}, but this node's {machine.gpus} GPUs count from 0, "
+            f"and the first {training} of them train. Name the last GPUs, and launch with "
+            "--num_processes set to the number of the others"
+        )

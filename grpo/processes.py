@@ -1,0 +1,41 @@
+"""Starting helper processes that cannot outlive us."""
+
+import ctypes
+import os
+import signal
+import sys
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+
+
+def python_module(name: str) -> list[str]:
+    """The command that runs one of our modules, with `import_path()` as its PYTHONPATH."""
+    return [sys.executable, "-P", "-m", name]
+
+
+def import_path() -> str:
+    """This process's libraries without the user's folders, then the folder that holds grpo.
+
+    That folder comes last because a checkout may hold the user's files too.
+    """
+    users = {Path.cwd(), Path(sys.argv[0]).resolve().parent}
+    libraries = [entry for entry in sys.path if Path(entry).resolve() not in users]
+    return os.pathsep.join([*libraries, str(Path(__file__).parents[1])])
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when the thread that started it ends, however it ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def die_with_launcher() -> None:
+    """A launcher that is killed outright would leave its ranks training, with nobody watching."""
+    if under_launcher():
+        die_with_parent()
+
+
+def under_launcher() -> bool:
+    """Whether `accelerate launch` or torchrun started this process."""
+    return "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ

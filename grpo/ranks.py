@@ -1,0 +1,128 @@
+"""The processes of a run, one for each training device, and how they share out work."""
+
+import atexit
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, Self, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from grpo.errors import UserError
+from grpo.hardware import choose_device
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+LOOPBACK = "127.0.0.1"
+# A rank may wait hours for another's sampling. It is the lifeline that notices a death.
+_PATIENCE = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank must call the same methods in the same order. Alone, each is trivial."""
+
+    index: int = 0
+    count: int = 1
+    local_index: int = 0
+    local_count: int = 1
+
+    @classmethod
+    def from_launcher(cls) -> Self:
+        count = int(os.environ.get("WORLD_SIZE", 1))
+        if count == 1:
+            return cls()
+        try:
+            names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+            return cls(*(int(os.environ[name]) for name in names))
+        except KeyError as missing:
+            raise UserError(
+                f"WORLD_SIZE is {count} but {missing} is not set: "
+                "start the ranks with `accelerate launch` or torchrun"
+            ) from None
+
+    @property
+    def is_main(self) -> bool:
+        return self.index == 0
+
+    @property
+    def nodes(self) -> int:
+        return self.count // self.local_count
+
+    @property
+    def device(self) -> torch.device:
+        return choose_device(self.local_index)
+
+    @property
+    def address(self) -> str:
+        """Where this node listens: on the network that reaches the first node, if there is one."""
+        if self.nodes == 1:
+            return LOOPBACK
+        with socket.socket(type=socket.SOCK_DGRAM) as route:  # it sends nothing
+            route.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+            return route.getsockname()[0]
+
+    def connect(self) -> None:
+        """Join torch's process group, which lasts as long as the process."""
+        if dist.is_initialized():
+            return
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_of(self.address))
+        if self.nodes == 1:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", _interface_of(LOOPBACK))
+        if on_gpu := self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=dist.HashStore() if self.count == 1 else None,
+            rank=self.index,
+            world_size=self.count,
+            timeout=_PATIENCE,
+        )
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the ranks' order."""
+        if self.count == 1:
+            return [value]
+        self.connect()
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value, _host_group())
+        return values
+
+    def wait_for_all(self) -> None:
+        self.gather(None)
+
+    def spread(
+        self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], every: int = 1
+    ) -> list[R]:
+        """`work(items)`, with the items dealt out to each `every`-th rank. All get the result."""
+        workers = self.count // every
+        place, idle = divmod(self.index, every)
+        shares = self.gather(work([] if idle else items[place::workers]))[::every]
+        return [shares[item % workers][item // workers] for item in range(len(items))]
+
+    @contextmanager
+    def led(self, context: AbstractContextManager[T]) -> Iterator[T]:
+        """Only the main rank enters `context`. All get its value, and it ends after all of them."""
+        entered: AbstractContextManager[Any] = context if self.is_main else nullcontext()
+        with entered as value:
+            yield self.gather(value)[0]
+            self.wait_for_all()
+
+
+@cache
+def _host_group() -> Any:
+    """Python objects go from host to host, and take no memory on a GPU."""
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+def _interface_of(address: str) -> str:
+    interfaces = psutil.net_if_addrs().items()
+    return next(name for name, all in interfaces if any(a.address == address for a in all))

@@ -1,0 +1,72 @@
+"""A config's memory plan, and the changes that would make one fit."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from grpo.config import Config
+from grpo.errors import UserError
+from grpo.machine import GB, Machine
+from grpo.memory import MemoryPlan, plan_memory
+from grpo.placement import Wanted
+from grpo.ranks import Ranks
+from grpo.recipes import apply_overrides
+from grpo.shapes import shape_of
+
+
+def plan_run(config: Config, machine: Machine, prompt_tokens: int = 0) -> MemoryPlan:
+    rollout = config.rollout
+    longest = shape_of(config.model).max_position_embeddings
+    context = min(prompt_tokens + rollout.max_tokens, longest)
+    policy = Wanted(config.model, rollout, context, rollout.prompts_per_step, rollout.group_size)
+    reference = config.train.kl_coef > 0
+    return plan_memory(
+        machine, config.model, config.train, context=context, reference=reference, engines=[policy]
+    )
+
+
+def refusal(config: Config, machine: Machine, prompt_tokens: int = 0) -> str:
+    """Why a plan does not fit, and each single change with which it would."""
+    worst = min(plan_run(config, machine, prompt_tokens).phases, key=lambda phase: phase.spare)
+    lines = [
+        f"training {config.model} needs {-worst.spare / GB:.1f} GB more than "
+        f"{machine.device_name} has.",
+        f"  {worst}",
+    ]
+    remedies = []
+    for choices in _changes(config, machine):
+        for advice, overrides, other in choices:
+            with suppress(UserError):
+                changed = Config(**apply_overrides(config.model_dump(), overrides, Config))
+                if plan_run(changed, other, prompt_tokens).fits:
+                    remedies.append(f"  {advice}")
+                    break
+    lines += ["It would fit with any one of:", *remedies] if remedies else []
+    lines.append(f"{'Or choose' if remedies else 'Choose'} a smaller model.")
+    if not machine.gpus:
+        lines.append("To see the method work on any machine, run `make demo` or `grpo demo`.")
+    return "\n".join(lines)
+
+
+def _changes(config: Config, machine: Machine) -> Iterator[list[tuple[str, list[str], Machine]]]:
+    """Each kind of change, from its mildest form to its strongest."""
+    shorter = (f"rollout.max_tokens={config.rollout.max_tokens >> half}" for half in (1, 2, 3))
+    for overrides in (
+        ["train.micro_batch_tokens=null"],
+        ["train.gradient_checkpointing=auto"],
+        ["train.precision=auto"],
+        ["train.zero_stage=3"],
+        ["train.offload=optimizer", "train.offload=all"],
+        ["train.lora.rank=16"],
+        list(shorter),
+    ):
+        yield [(override, [override], machine) for override in overrides]
+    if machine.gpus and not config.rollout.gpus:
+        yield [
+            (
+                f"{count} such GPUs, under `accelerate launch`",
+                [],
+                replace(machine, gpus=count, ranks=Ranks(0, count, 0, count), has_deepspeed=True),
+            )
+            for count in range(machine.ranks.count + 1, 9)
+        ]

@@ -1,0 +1,68 @@
+"""Weights on their way to another process, a bucket at a time, in shared host memory.
+
+The route is the same for an engine on the sender's GPU, on other GPUs or on a CPU. The memory has
+no name in any folder, so a container's small /dev/shm does not limit it and a kill leaks nothing.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+BUCKET_BYTES = 2**30
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Bucket:
+    path: str
+    size: int
+    places: dict[str, tuple[slice, torch.dtype, torch.Size]]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Views, which last until the next bucket is filled."""
+        memory = _mapped(self.path, self.size)
+        return {
+            name: memory[span].view(dtype).view(shape)
+            for name, (span, dtype, shape) in self.places.items()
+        }
+
+
+class SharedMemory:
+    def __init__(self) -> None:
+        self._file = open(os.memfd_create("weights"), "r+b", buffering=0)  # noqa: SIM115
+        self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+        self._memory = torch.empty(0, dtype=torch.uint8)
+
+    def buckets(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[Bucket]:
+        """A layer is never split: an engine fuses several of its weights into one."""
+        places, used = {}, 0
+        for _, layer in groupby(weights, key=lambda named: re.findall(r"\d+", named[0])):
+            for name, tensor in layer:
+                span = slice(used, used + tensor.nbytes)
+                self._grow_to(span.stop)
+                self._memory[span].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+                places[name] = span, tensor.dtype, tensor.shape
+                used = span.stop + -span.stop % _ALIGNMENT
+            if used >= BUCKET_BYTES:
+                yield Bucket(self.path, len(self._memory), places)
+                places, used = {}, 0
+        if places:
+            yield Bucket(self.path, len(self._memory), places)
+
+    def close(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.uint8)
+        self._file.close()
+
+    def _grow_to(self, size: int) -> None:
+        if size > len(self._memory):
+            self._file.truncate(2 * size)  # only the pages that are written take memory
+            self._memory = _mapped(self.path, 2 * size)
+
+
+def _mapped(path: str, size: int) -> Tensor:
+    return torch.from_file(path, shared=True, size=size, dtype=torch.uint8)

@@ -1,0 +1,187 @@
+"""One vLLM engine, inside its own process. Nothing else imports vllm."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.torch import save
+from torch import Tensor
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import RequestOutputKind
+
+from grpo.plans import VLLM_ADAPTER_RANKS, EnginePlan
+from grpo.processes import die_with_parent
+from grpo.sampling.bucket import Bucket
+from grpo.sampling.protocol import Completion, Request
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Engine:
+    def __init__(self, plan: EnginePlan, end_ids: frozenset[int], device_type: str) -> None:
+        self.plan, self.end_ids = plan, end_ids
+        self.can_sleep = device_type == "cuda" and not plan.gpus
+        self.llm = LLM(**options(plan, device_type))
+        self.core = self.llm.llm_engine
+        self.core.collective_rpc("grpo_prepare")
+        self.version = 0
+        self.asleep: set[str] = set()
+        self.running: set[str] = set()
+        self.groups: dict[int, list[Any]] = {}
+        self.adapter: LoRARequest | None = None
+        self.adapter_weights: dict[str, Tensor] = {}
+
+    def start(
+        self, requests: Sequence[tuple[int, Request]], temperature: float, top_p: float
+    ) -> None:
+        self.core.collective_rpc("grpo_set_temperature", args=(temperature,))
+        for index, request in requests:
+            self.groups[index] = [None] * request.samples
+            # Given one seed for n samples, vLLM counts up from it, into a neighbour's seeds.
+            seeds = np.random.default_rng(request.seed).integers(2**63, size=request.samples)
+            for sample, seed in enumerate(seeds.tolist()):
+                parameters = SamplingParams(
+                    seed=seed,
+                    top_p=top_p,
+                    max_tokens=request.max_tokens,
+                    stop_token_ids=sorted(self.end_ids),
+                    ignore_eos=True,
+                    logprobs=0,
+                    flat_logprobs=True,
+                    detokenize=False,
+                    output_kind=RequestOutputKind.FINAL_ONLY,
+                )
+                name, prompt = f"{index}/{sample}", {"prompt_token_ids": list(request.prompt_ids)}
+                self.core.add_request(name, prompt, parameters, lora_request=self.adapter)
+                self.running.add(name)
+
+    def is_busy(self) -> bool:
+        return bool(self.running)
+
+    def step(self) -> Iterator[tuple[int, list[Completion]]]:
+        """Decode one token of each response, and yield the groups that are now whole."""
+        for output in self.core.step():
+            self.running.remove(output.request_id)
+            index, sample = map(int, output.request_id.split("/"))
+            self.groups[index][sample] = self._completion(output.outputs[0])
+            if all(self.groups[index]):
+                yield index, self.groups.pop(index)
+
+    def load(self, bucket: Bucket) -> None:
+        if self.plan.adapter:
+            self.adapter_weights |= {name: x.clone() for name, x in bucket.tensors().items()}
+        else:
+            self.core.collective_rpc("grpo_load", args=(bucket,))
+
+    def commit(self, version: int) -> None:
+        if self.adapter_weights:
+            self._swap_adapter()
+        if not self.core.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which holds the old weights' keys")
+        self.version = version
+
+    def sleep(self) -> None:
+        self._abandon_requests()
+        if self.can_sleep and not self.asleep:
+            # Level 1 parks the weights in host memory, so that waking can never lose them.
+            self.core.sleep(level=1)
+            self.asleep = {"weights", "kv_cache"}
+
+    def wake(self, parts: Sequence[str]) -> None:
+        self._abandon_requests()
+        if waking := self.asleep.intersection(parts):
+            self.core.wake_up(sorted(waking))
+            self.asleep -= waking
+
+    def _abandon_requests(self) -> None:
+        if self.running:
+            self.core.abort_request(list(self.running))
+        self.running, self.groups = set(), {}
+
+    def _completion(self, output: Any) -> Completion:
+        ids = tuple(output.token_ids)
+        logprobs = np.fromiter(output.logprobs.logprobs, np.float32)
+        if len(logprobs) != len(ids) or output.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM gave an incomplete response ({output.finish_reason})")
+        if not np.isfinite(logprobs).all():
+            raise FloatingPointError("the model's logits are not finite")
+        return Completion(ids, logprobs, ids[-1] not in self.end_ids, self.version)
+
+    def _swap_adapter(self) -> None:
+        """vLLM reads an adapter from a folder, once. This one only points to memory."""
+        assert self.plan.adapter
+        rank, alpha = astuple(self.plan.adapter)
+        targets = sorted({name.split(".")[-3] for name in self.adapter_weights})
+        number = self.adapter.lora_int_id + 1 if self.adapter else 1
+        if self.adapter:
+            self.core.remove_lora(self.adapter.lora_int_id)
+        with tempfile.TemporaryDirectory() as folder, open(os.memfd_create("lora"), "wb") as memory:
+            memory.write(save(self.adapter_weights))
+            memory.flush()
+            source = f"/proc/{os.getpid()}/fd/{memory.fileno()}"
+            Path(folder, "adapter_model.safetensors").symlink_to(source)
+            config = {"r": rank, "lora_alpha": alpha, "target_modules": targets}
+            Path(folder, "adapter_config.json").write_text(json.dumps(config))
+            self.adapter = LoRARequest(f"policy-{number}", number, folder)
+            self.core.add_lora(self.adapter)
+        self.adapter_weights = {}
+
+
+def options(plan: EnginePlan, device_type: str) -> dict[str, Any]:
+    chosen: dict[str, Any] = {
+        "model": plan.model,
+        "dtype": plan.dtype,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # not the model's own top-k or repetition penalty
+        "logprobs_mode": "raw_logprobs",
+        "max_model_len": plan.context,
+        "max_num_seqs": plan.rows,
+        "kv_cache_memory_bytes": plan.cache_bytes,
+        "gpu_memory_utilization": plan.share,
+        "enable_prefix_caching": True,
+        "tensor_parallel_size": plan.tensor_parallel,
+        "worker_extension_cls": f"{__name__}.{WorkerExtension.__name__}",
+    }
+    if plan.adapter:
+        room = min(rank for rank in VLLM_ADAPTER_RANKS if rank >= plan.adapter.rank)
+        chosen |= {"enable_lora": True, "max_lora_rank": room}
+    if device_type == "cpu":  # where seeded requests crash in a chunked prefill
+        return chosen | {"enforce_eager": True, "enable_chunked_prefill": False}
+    return chosen | {"enable_sleep_mode": not plan.gpus}
+
+
+class WorkerExtension:
+    """Methods that vLLM adds to each of the engine's workers, one to a GPU."""
+
+    def grpo_prepare(self: Any) -> None:
+        """Apply the temperature in the model, with vLLM's left at 1.
+
+        vLLM gives log-probabilities before the temperature or after top-p. We need them between.
+        """
+        die_with_parent()
+        model = self.get_model()
+        compute_logits = model.compute_logits
+
+        def at_temperature(*arguments: Any, **keywords: Any) -> Tensor | None:
+            logits = compute_logits(*arguments, **keywords)
+            if logits is None or self.grpo_temperature == 1:
+                return logits
+            return logits.float().div_(self.grpo_temperature)
+
+        model.compute_logits, self.grpo_temperature = at_temperature, 1.0
+
+    def grpo_set_temperature(self: Any, temperature: float) -> None:
+        self.grpo_temperature = temperature
+
+    def grpo_load(self: Any, bucket: Bucket) -> None:
+        weights = bucket.tensors()
+        # A tied head may be a repacked copy, which would otherwise stay as it was.
+        if self.model_config.hf_config.tie_word_embeddings and _EMBEDDING in weights:
+            weights[_HEAD] = weights[_EMBEDDING]
+        self.reload_weights(weights_iterator=weights.items())
