@@ -1,0 +1,1 @@
+"""Check that the CUDA paths are right, and measure how fast they are."""

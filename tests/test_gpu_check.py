@@ -1,0 +1,82 @@
+"""`make gpu-check` with a tiny model: it passes on the product, and fails on a broken one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from grpo.learning import attention, optimizer
+from grpo.sampling.embedded import EmbeddedSampler
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """One check, in this process."""
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.gpu_check import bench, worker
+
+    return lambda name: worker.run(name, bench.Bench(tmp_path, small=True))
+
+
+def command(folder, *arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "benchmarks.gpu_check", *arguments],
+        cwd=ROOT,
+        env=os.environ | {"TMPDIR": str(folder)},
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_it_names_what_it_skipped_and_leaves_no_weights(tmp_path):
+    result = command(tmp_path, "--small", "attention", "learner", "memory")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.endswith("pass: learner\nFAIL: none\nskipped: attention, memory\n")
+    assert "needs CUDA" in result.stdout
+    assert not list(tmp_path.glob("gpu-check-*"))
+
+
+def test_without_a_gpu_it_fails_and_says_what_to_run(tmp_path):
+    result = command(tmp_path)
+    assert result.returncode == 1
+    assert "no CUDA GPU" in result.stderr
+    assert "--small" in result.stderr
+
+
+def test_a_check_that_overruns_fails_and_the_next_still_starts(tmp_path):
+    result = command(tmp_path, "--small", "--limit", "0.1", "learner", "speed")
+    assert result.returncode == 1
+    assert result.stdout.count("not finished after 0.1 s") == 2
+
+
+@pytest.mark.parametrize("name", ["speed", "embedded"])
+def test_it_measures_a_speed(run, name):
+    status, lines = run(name)
+    assert status == "pass", lines
+    assert "tokens/s" in lines[-1]
+
+
+def test_a_sampler_that_ignores_new_weights_fails(run, monkeypatch):
+    monkeypatch.setattr(EmbeddedSampler, "load_weights", lambda *arguments: None)
+    status, lines = run("embedded")
+    assert (status, lines[0][:22]) == ("FAIL", "Failed: after a change")
+
+
+def test_attention_that_is_one_token_off_fails(run, monkeypatch):
+    attend = attention._attend_block
+    monkeypatch.setattr(attention, "_attend_block", lambda q, k, v: attend(q, k, v.roll(1, 1)))
+    status, lines = run("learner")
+    assert (status, lines[0][:25]) == ("FAIL", "Failed: log-probabilities")
+
+
+def test_a_lost_gradient_of_norms_and_biases_fails(run, monkeypatch):
+    collect = optimizer._collect
+    monkeypatch.setattr(
+        optimizer, "_collect", lambda total, p: collect(total, p) if p.ndim > 1 else None
+    )
+    status, lines = run("learner")
+    assert (status, lines[0][:22]) == ("FAIL", "Failed: worst gradient")
