@@ -159,7 +159,9 @@ def _plan_learner(
     storable = max(0, room - pinned) // 2 // footprint.stored_token  # half, as it is an estimate
     stored = {"auto": storable, True: 0, False: 2**62}[settings.gradient_checkpointing]
     # On a GPU: large enough to keep it busy, and if possible small enough not to recompute.
-    usual = min(max(storable, 4096), 16384) if machine.gpus else 2048
+    # Failing that, the larger it is, the less often ZeRO-3 gathers the weights.
+    affordable = storable if storable >= 4096 else room // 2 // footprint.recomputed_token
+    usual = min(max(affordable, 4096), 16384) if machine.gpus else 2048
     micro_batch = settings.micro_batch_tokens or usual
     longest = max(micro_batch, context)
     kept = min(stored, longest) * footprint.stored_token + pinned if stored else 0

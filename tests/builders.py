@@ -1,6 +1,8 @@
 """Short ways to make the product's objects."""
 
 import json
+import os
+import time
 from pathlib import Path
 
 from grpo import Config
@@ -68,3 +70,14 @@ def untied(group):
 def json_lines(folder, pattern):
     files = sorted(Path(folder).glob(pattern))
     return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+
+
+def stall(group, flag):
+    """A reward that makes a file to say that it was reached, and never returns."""
+    Path(flag).touch()
+    while True:
+        time.sleep(0.1)
+
+
+def nan_on_rank_1(group):
+    return [float("nan") if os.environ["RANK"] == "1" else 0.0] * len(group.rollouts)

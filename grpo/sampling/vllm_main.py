@@ -3,7 +3,8 @@
 import os
 import sys
 import traceback
-from multiprocessing.connection import Connection
+from multiprocessing import active_children
+from multiprocessing.connection import Connection, wait
 
 from grpo.processes import die_with_parent
 
@@ -13,11 +14,15 @@ def serve(trainer: Connection) -> None:
 
     _, arguments = trainer.recv()
     engine = Engine(*arguments)
+    workers = {worker.sentinel: worker.name for worker in active_children()}
     trainer.send(None)
     while True:
         while engine.is_busy() and not trainer.poll():
             for finished in engine.step():
                 trainer.send(finished)
+        ready = wait([trainer, *workers])
+        if dead := [name for sentinel, name in workers.items() if sentinel in ready]:
+            raise RuntimeError(f"the engine's process {dead[0]} has died")
         method, arguments = trainer.recv()
         getattr(engine, method)(*arguments)
         trainer.send(None)

@@ -1,0 +1,99 @@
+"""Whole runs under `accelerate launch`, on two ZeRO-3 ranks."""
+
+from pathlib import Path
+
+import builders
+import launching
+import plain
+import pytest
+import torch
+from builders import json_lines
+from launching import train_arguments
+from transformers import AutoTokenizer
+
+from grpo.cli import main
+
+pytestmark = pytest.mark.engines
+
+
+@pytest.fixture
+def on_gsm8k(public_data, tmp_path):
+    """Three steps with a vLLM engine on each rank. Gives the metrics."""
+
+    def train(model, *overrides, script=launching.ROOT / "train.py"):
+        own = ["data.source=gsm8k", "rollout.engine=vllm", "rollout.group_size=2", "train.lr=2e-5"]
+        arguments = train_arguments(model, tmp_path / "run", *own, *overrides)[1:]
+        launching.run(script, *arguments, GRPO_DATA_DIR=str(public_data / "sets"))
+        return json_lines(tmp_path, "run/metrics.jsonl")
+
+    return train
+
+
+def assert_engines_follow_the_learner(metrics):
+    assert all(line["kl"] > 1e-3 for line in metrics[1:]), "the weights hardly moved"
+    assert all(line["sampler_gap"] < 2e-4 for line in metrics), "an engine has other weights"
+
+
+def untie(model, folder):
+    loaded = plain.load(model)
+    loaded.config.tie_word_embeddings = False
+    loaded.lm_head.weight = torch.nn.Parameter(loaded.lm_head.weight.detach() * 0.9)
+    loaded.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["tied", "untied", "lora"])
+def test_after_each_update_the_engines_agree_with_the_learner(on_gsm8k, smollm, tmp_path, kind):
+    model = untie(smollm, tmp_path / "untied") if kind == "untied" else smollm
+    metrics = on_gsm8k(model, *(["train.lora.rank=16", "train.lr=5e-4"] if kind == "lora" else []))
+
+    assert len(metrics) == 3
+    assert_engines_follow_the_learner(metrics)
+    assert len({line["problem_id"] for line in json_lines(tmp_path, "run/rollouts/*")}) == 9
+    trained, start = (
+        plain.load(m).model.layers[0].mlp.up_proj for m in (tmp_path / "run/model", model)
+    )
+    assert (trained.weight != start.weight).float().mean() > 0.9
+
+
+def test_that_check_fails_without_the_sync(on_gsm8k, smollm):
+    script = Path(__file__).with_name("train_without_sync.py")
+    with pytest.raises(AssertionError, match="an engine has other weights"):
+        assert_engines_follow_the_learner(on_gsm8k(smollm, "train.steps=2", script=script))
+
+
+def test_a_run_that_changes_its_number_of_ranks_is_the_run_of_one_rank(model, tmp_path):
+    def arguments(folder, steps):
+        # A refill asks for fewer prompts than there are ranks.
+        more = [
+            "train.epochs_per_batch=2",
+            "rollout.refill_rounds=1",
+            "train.micro_batch_tokens=300",
+        ]
+        return train_arguments(model, tmp_path / folder, f"train.steps={steps}", *more)
+
+    assert main(["train", *arguments("whole", 4)[1:]]) == 0
+    assert main(["train", *arguments("mixed", 1)[1:]]) == 0
+    output = launching.run(*arguments("mixed", 3))
+    assert main(["train", *arguments("mixed", 4)[1:]]) == 0
+
+    assert output.stdout == ""
+    assert output.stderr.count("step 3/3") == output.stderr.count("2 x ZeRO-3") == 1
+    assert json_lines(tmp_path, "mixed/rollouts/*") == json_lines(tmp_path, "whole/rollouts/*")
+    for key in ("loss", "grad_norm", "kl", "entropy/answer"):
+        whole, mixed = (
+            [m[key] for m in json_lines(tmp_path / f, "metrics.jsonl")] for f in ("whole", "mixed")
+        )
+        assert mixed == pytest.approx(whole, rel=1e-3, abs=1e-6)
+
+
+def test_ranks_share_an_engine_that_has_its_own_devices(wide_models, tmp_path):
+    placed = ["rollout.engine=vllm", "rollout.gpus=[2, 3]", "rollout.tensor_parallel=2"]
+    launching.run(*train_arguments(wide_models(), tmp_path, *placed, "rollout.prompts_per_step=1"))
+    assert_engines_follow_the_learner(json_lines(tmp_path, "metrics.jsonl"))
+
+
+def test_with_nothing_to_learn_the_ranks_stay_in_step(model, tmp_path):
+    launching.run(*train_arguments(model, tmp_path, "rewards={pear: {}}", "train.kl_coef=0"))
+    assert [line["grad_norm"] for line in builders.json_lines(tmp_path, "metrics.jsonl")] == [0] * 3
