@@ -105,8 +105,10 @@ def plan_memory(
         replace(updating, uses=updating.uses | {"activations": activations}),
         *(engine.own_phase() for engine in sized if engine.plan.gpus),
     ]
-    if offloaded and machine.host_bytes:
-        uses = {"offloaded": offloaded * machine.ranks.local_count}
+    parked = sum(engine.weights for engine in sharing if engine.on_gpu)
+    if machine.host_bytes and offloaded + parked:
+        ranks = machine.ranks.local_count
+        uses = {"offloaded": offloaded * ranks, "sleeping engines": parked * ranks}
         phases.append(Phase("on the host", uses, machine.host_bytes))
     return MemoryPlan(machine, learner, [engine.plan for engine in sized], phases)
 
@@ -133,6 +135,8 @@ def _learner_state(
     }
     moved = {"none": [], "optimizer": ["optimiser"], "all": ["optimiser", "weights"]}
     offloaded = sum(state.pop(use) for use in moved[settings.offload]) if machine.gpus else 0
+    if offloaded:  # the host has a second fp32 gradient
+        offloaded += 4 * trained // machine.ranks.count
     return state, offloaded
 
 

@@ -29,8 +29,8 @@ def refusal(config: Config, machine: Machine, prompt_tokens: int = 0) -> str:
     """Why a plan does not fit, and each single change with which it would."""
     worst = min(plan_run(config, machine, prompt_tokens).phases, key=lambda phase: phase.spare)
     lines = [
-        f"training {config.model} needs {-worst.spare / GB:.1f} GB more than "
-        f"{machine.device_name} has.",
+        f"training {config.model} with {machine.device_name} "
+        f"needs {-worst.spare / GB:.1f} GB more memory.",
         f"  {worst}",
     ]
     remedies = []

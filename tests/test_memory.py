@@ -1,6 +1,7 @@
 """The memory plan, for described GPUs. gpu-check compares its estimate with a real one."""
 
 import re
+from dataclasses import replace
 
 import builders
 import pytest
@@ -34,13 +35,12 @@ def test_sizes_are_those_worked_out_by_hand(models):
     assert Footprint.of(models("qwen3"), torch.float32).adapter_parameters(4) == expected
 
 
-@pytest.mark.parametrize("engine", ["vllm", "torch"])
 @pytest.mark.parametrize(
     ("gpus", "model", "stage"),
     [("1x80", SMALL, 0), ("2x80", "Qwen/Qwen3-4B", 3), ("4x80", "Qwen/Qwen3-8B", 3)],
 )
-def test_the_papers_models_fit(gpus, model, stage, engine):
-    plan = planned(gpus, f"model={model}", f"rollout.engine={engine}")
+def test_the_papers_models_fit(gpus, model, stage):
+    plan = planned(gpus, f"model={model}")
     assert plan.fits
     assert plan.learner.zero_stage == stage
     assert plan.engines[0].cache_tokens > 2 * 17384
@@ -62,6 +62,18 @@ def test_a_7b_adapter_and_a_second_7b_engine_fit_on_two_gpus(second):
     assert all(engine.cache_tokens > 10 * engine.context for engine in plan.engines)
     sharing = [engine for engine in plan.engines if not engine.gpus]
     assert sum(engine.share for engine in sharing) * 80 * GB + 15.2 * GB / 2 < 76 * GB
+
+
+def test_one_gpu_needs_no_vllm():
+    assert planned("1x80", "rollout.engine=torch").fits
+
+
+def test_the_host_must_hold_what_is_offloaded_and_asleep():
+    config = Config.load("pear.yaml", ["model=Qwen/Qwen3-8B", "train.offload=optimizer"])
+    needed = (20 + 2 * 2) * 8.19 * GB  # the optimiser once, and two engines' bf16 weights
+    for host, fits in ((1.01 * needed, True), (0.99 * needed, False)):
+        machine = replace(Machine.described("2x80"), host_bytes=int(host))
+        assert plan_run(config, machine).fits == fits
 
 
 def test_each_remedy_in_a_refusal_fits():

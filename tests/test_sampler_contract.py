@@ -1,10 +1,14 @@
 """What every sampler must do. `make test-engines` runs it on real vLLM engines too."""
 
+import shutil
+from pathlib import Path
+
 import builders
 import numpy as np
 import plain
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from samples import END_IDS, REQUESTS, assert_scored_as_by, ids, sample
 
 from grpo.models import SUPPORTED_TYPES
@@ -127,11 +131,22 @@ def test_sent_weights_replace_the_old_ones(
 @pytest.mark.engines
 @pytest.mark.parametrize("tensor_parallel", [1, 2])
 def test_engines_on_their_own_devices_all_take_the_weights(wide_models, tmp_path, tensor_parallel):
-    model = wide_models(TIED)
+    model, segments = wide_models(TIED), set(Path("/dev/shm").glob("vllm*"))
     with opened(model, "vllm", gpus=[1, 2], tensor_parallel=tensor_parallel) as sampler:
         assert_scored_as_by(plain.load(model), sample(sampler))
         sampler.load_weights(trained(model, tmp_path).changed_weights(), 1)
         assert_scored_as_by(plain.load(tmp_path), sample(sampler, REQUESTS, 0.7), 0.7)
+    assert set(Path("/dev/shm").glob("vllm*")) <= segments
+
+
+def test_a_tied_head_that_is_also_stored_follows_the_embedding(engine, wide_models, tmp_path):
+    model = shutil.copytree(wide_models(TIED), tmp_path / "start")
+    weights = load_file(model / "model.safetensors")
+    head = {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}
+    save_file(weights | head, model / "model.safetensors", {"format": "pt"})
+    with opened(str(model), engine) as sampler:
+        sampler.load_weights(trained(str(model), tmp_path / "end").changed_weights(), 1)
+        assert_scored_as_by(plain.load(tmp_path / "end"), sample(sampler))
 
 
 def test_a_second_engine_with_another_model_is_independent(engine, sampler, wide_models, tmp_path):

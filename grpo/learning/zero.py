@@ -152,13 +152,13 @@ def _config(network: TreeNetwork, settings: LearnerSettings, training: bool) -> 
 
 @cache
 def _deepspeed() -> Any:
-    if torch.distributed.get_backend() == "gloo":
+    if on_cpu := torch.distributed.get_backend() == "gloo":
         os.environ["DS_ACCELERATOR"] = "cpu"
     os.environ.setdefault("LOCAL_RANK", "0")
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    # Only inference uses this CPU operator, and it takes a compiler and half a minute to build.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if on_cpu:  # only inference uses this operator, which takes half a minute to compile
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(torch.distributed.get_backend())
     return deepspeed

@@ -30,6 +30,10 @@ class Engine:
         self.llm = LLM(**options(plan, device_type))
         self.core = self.llm.llm_engine
         self.core.collective_rpc("grpo_prepare")
+        # Workers on a CPU have mapped these by now, and never remove them.
+        for store in Path(tempfile.gettempdir()).glob("vllm_dist_*"):
+            for segment in Path("/dev/shm").glob(f"{store.name}*"):
+                segment.unlink()
         self.version = 0
         self.asleep: set[str] = set()
         self.running: set[str] = set()
@@ -88,7 +92,7 @@ class Engine:
 
     def sleep(self) -> None:
         self._abandon_requests()
-        if self.can_sleep and not self.asleep:
+        if self.can_sleep and "weights" not in self.asleep:
             # Level 1 parks the weights in host memory, so that waking can never lose them.
             self.core.sleep(level=1)
             self.asleep = {"weights", "kv_cache"}
@@ -182,6 +186,8 @@ class WorkerExtension:
     def grpo_load(self: Any, bucket: Bucket) -> None:
         weights = bucket.tensors()
         # A tied head may be a repacked copy, which would otherwise stay as it was.
-        if self.model_config.hf_config.tie_word_embeddings and _EMBEDDING in weights:
-            weights[_HEAD] = weights[_EMBEDDING]
+        config = self.model_config
+        tied = config.hf_config.tie_word_embeddings or config.word_embeddings_untied_by_checkpoint
+        if tied and _EMBEDDING in weights:
+            weights.setdefault(_HEAD, weights[_EMBEDDING])
         self.reload_weights(weights_iterator=weights.items())

@@ -30,10 +30,15 @@ _NOT_INHERITED = (
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_"),
     *("TORCHELASTIC_", "ACCELERATE_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"),
 )
-_DEFAULTS = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+_DEFAULTS = {
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it is compiled at the start, and takes no seeds
+}
 _FIXED = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "VLLM_RELOAD_MODE": "layerwise",  # the other mode wants the whole model in one bucket
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -57,6 +62,7 @@ class VLLMSampler:
         gpus_of_engines: Sequence[Sequence[int]],
         on_death: Callable[[str], None] = lambda cause: None,
     ) -> None:
+        torch.cuda.empty_cache()
         self._memory = SharedMemory()
         self._engines = [_Process(plan.model, gpus, device, on_death) for gpus in gpus_of_engines]
         try:
@@ -118,6 +124,7 @@ class _Process:
         if rank := os.environ.get("RANK"):
             self._name += f" on rank {rank}"
         self._stopped, self._unanswered = False, 0
+        self._scratch = tempfile.TemporaryDirectory(prefix="grpo", ignore_cleanup_errors=True)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._connection, theirs = Pipe()
         with theirs:
@@ -127,7 +134,7 @@ class _Process:
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                env=_environment(gpus, device),
+                env=_environment(gpus, device) | {"TMPDIR": self._scratch.name},
                 start_new_session=True,  # Ctrl-C is for the trainer to act on
             )
         Thread(target=self._watch, args=(on_death,), daemon=True).start()
@@ -158,6 +165,7 @@ class _Process:
         self._process.wait()
         self._connection.close()
         self._log.close()
+        self._scratch.cleanup()
 
     def _watch(self, on_death: Callable[[str], None]) -> None:
         self._process.wait()
