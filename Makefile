@@ -1,11 +1,12 @@
 PYTHON ?= python3
 SEED ?= 0
+SCALE ?= full
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 ENGINES := .venv-engines/bin
 ENGINES_INSTALL := $(ENGINES)/pip install --quiet --constraint tests/engines/constraints.txt
 
-.PHONY: install demo test test-engines check format bench gpu-check
+.PHONY: install demo repro-rea test test-engines check format bench gpu-check
 
 install: .venv/installed
 
@@ -30,6 +31,11 @@ install: .venv/installed
 demo: install
 	$(BIN)/grpo demo --seed $(SEED)
 
+# In the active environment, where a user has vLLM and DeepSpeed, or else in .venv.
+ACTIVE := $(or $(VIRTUAL_ENV),$(CONDA_PREFIX))
+repro-rea: $(if $(ACTIVE),,install)
+	$(if $(ACTIVE),$(PYTHON),$(BIN)/python) -m grpo repro-rea --scale $(SCALE) --seed $(SEED) $(ARGS)
+
 test: install
 	$(BIN)/pytest
 
@@ -53,4 +59,4 @@ bench: install
 
 # In the active environment, or else in .venv. It installs nothing, so it needs no network.
 gpu-check:
-	$(if $(or $(VIRTUAL_ENV),$(CONDA_PREFIX)),$(PYTHON),$(or $(wildcard $(BIN)/python),$(PYTHON))) -m benchmarks.gpu_check
+	$(if $(ACTIVE),$(PYTHON),$(or $(wildcard $(BIN)/python),$(PYTHON))) -m benchmarks.gpu_check

@@ -53,7 +53,7 @@ def _parser() -> ArgumentParser:
         )
 
     train = command("train", _train)
-    train.add_argument("--config", required=True, help="a YAML file, or pear.yaml or grpo.yaml")
+    train.add_argument("--config", required=True, help="a YAML file, or a recipe such as pear.yaml")
     train.add_argument(
         "--dry-run", action="store_true", help="print the config, the memory plan and one prompt"
     )
@@ -67,6 +67,25 @@ def _parser() -> ArgumentParser:
 
     grade = command("grade", _grade)
     grade.add_argument("file", type=Path, help="JSON Lines with the keys gold and response")
+
+    for name, run, recipe, example in (
+        ("sample", _sample, "label.yaml", "data.limit=100"),
+        ("label", _label, "label.yaml", "traces=mine.jsonl or revision.detector=probe"),
+        ("distill", _distill, "reflection-model.yaml", "labels=runs/labels/labels.jsonl"),
+        ("revise", _revise, "revise.yaml", "revision.detector=probe"),
+    ):
+        job = command(name, run)
+        job.add_argument("--config", default=recipe, help=f"a YAML file; {recipe} by default")
+        overrides(job, example)
+
+    repro = command("repro-rea", _repro_rea)
+    repro.add_argument(
+        "--scale", choices=["full", "small"], default="full", help="small is for a CPU"
+    )
+    repro.add_argument("--seed", type=int, default=0, help="for every stage")
+    repro.add_argument("--output", type=Path, help="runs/repro-rea-SCALE-seedN by default")
+    repro.add_argument("--dry-run", action="store_true", help="only print the stages")
+    overrides(repro, "label:data.limit=2000; the recipes are label, distill, train and test")
 
     demo = command("demo", _demo)
     demo.add_argument("--seed", type=int, default=0, help="for every stage")
@@ -110,6 +129,60 @@ def _grade(arguments: Namespace) -> None:
 
     for verdict in grade_file(arguments.file):
         _emit({"correct": verdict.correct, "extracted": verdict.extracted})
+
+
+def _sample(arguments: Namespace) -> None:
+    """Sample and grade a model's responses, into traces.jsonl."""
+    from grpo.config import TraceConfig
+
+    config = TraceConfig.load(arguments.config, arguments.overrides)
+    from grpo.jobs.labelling import Labelling
+
+    job = Labelling(config)
+    with job.open():
+        job.sample()
+
+
+def _label(arguments: Namespace) -> None:
+    """Find which chunks of sampled or supplied traces state the result, into labels.jsonl."""
+    from grpo.config import TraceConfig
+
+    config = TraceConfig.load(arguments.config, arguments.overrides)
+    from grpo.jobs.labelling import Labelling
+
+    job = Labelling(config)
+    with job.open():
+        job.label()
+
+
+def _distill(arguments: Namespace) -> None:
+    """Train a reflection model on labels, and test it on held-out ones."""
+    from grpo.config import DistillConfig
+
+    config = DistillConfig.load(arguments.config, arguments.overrides)
+    from grpo.jobs.distill import distill
+
+    distill(config)
+
+
+def _revise(arguments: Namespace) -> None:
+    """Measure accuracy and tokens under each kind of cut, with no training."""
+    from grpo.config import TraceConfig
+
+    config = TraceConfig.load(arguments.config, arguments.overrides)
+    from grpo.jobs.revise import revise
+
+    revise(config)
+
+
+def _repro_rea(arguments: Namespace) -> None:
+    """Run every stage of REA-RL, or those that are still to do."""
+    from grpo.repro.rea import rea_stages
+    from grpo.repro.stages import run_stages
+
+    scale, seed = arguments.scale, arguments.seed
+    folder = (arguments.output or Path(f"runs/repro-rea-{scale}-seed{seed}")).expanduser()
+    run_stages(folder, rea_stages(folder, scale, seed, arguments.overrides), arguments.dry_run)
 
 
 def _demo(arguments: Namespace) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -16,42 +16,34 @@ from pydantic import (
 
 from grpo.data.settings import DataSettings
 from grpo.errors import UserError
-from grpo.learning.settings import LearnerSettings
+from grpo.learning.settings import CheckpointSettings, LearnerSettings
 from grpo.objective import ObjectiveSettings
 from grpo.recipes import apply_overrides, read_recipe, to_yaml
+from grpo.revision.settings import DistillSettings, RevisionSettings
 from grpo.rewards.registry import resolve_options
 from grpo.sampling.settings import RolloutSettings
 from grpo.settings import Settings, explain
 from grpo.tracking import WandbSettings
 
 
-class TrainSettings(ObjectiveSettings, LearnerSettings):
+class TrainSettings(CheckpointSettings, ObjectiveSettings, LearnerSettings):
     steps: PositiveInt | None = None
     """Batches to train on; null is one pass over the problems."""
     updates_per_batch: PositiveInt = 1
     """Split a batch's groups into this many optimiser steps."""
     epochs_per_batch: PositiveInt = 1
     """Go through each batch this many times."""
-    checkpoint_every: PositiveInt = 10
-    """Steps between checkpoints. The last step always has one."""
-    keep_checkpoints: PositiveInt = 1
-    """How many of the newest checkpoints stay on disk."""
 
 
-class Config(Settings):
+class Recipe(Settings):
+    """What the configs of all the commands share."""
+
     model: str = Field(min_length=1)
     """A hub id or a folder."""
     output_dir: str = Field("runs/run", min_length=1)
     """The run folder."""
     seed: NonNegativeInt = Field(0, lt=2**63)
     """For the order of the problems, for sampling and for new adapters."""
-    data: DataSettings = DataSettings()
-    rollout: RolloutSettings = RolloutSettings()
-    train: TrainSettings = TrainSettings()
-    rewards: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """Each reward's name, built in or `module:function`, with its `weight` and options."""
-    wandb: WandbSettings | None = None
-    """Log to Weights & Biases too."""
 
     def __init__(self, /, **values: Any) -> None:
         try:
@@ -72,6 +64,20 @@ class Config(Settings):
     def _expand_home(cls, model: str) -> str:
         return os.path.expanduser(model)
 
+
+class Config(Recipe):
+    """For `grpo train`."""
+
+    data: DataSettings = DataSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    revision: RevisionSettings | None = None
+    """Add revisions of the responses to their groups."""
+    train: TrainSettings = TrainSettings()
+    rewards: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Each reward's name, built in or `module:function`, with its `weight` and options."""
+    wandb: WandbSettings | None = None
+    """Log to Weights & Biases too."""
+
     @field_validator("rewards")
     @classmethod
     def _resolve_rewards(cls, rewards: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -88,3 +94,27 @@ class Config(Settings):
         if self.train.updates_per_batch > self.rollout.prompts_per_step:
             raise ValueError("train.updates_per_batch is more than rollout.prompts_per_step")
         return self
+
+
+class TraceConfig(Recipe):
+    """For `grpo sample`, `grpo label` and `grpo revise`."""
+
+    data: DataSettings = DataSettings()
+    traces: str | None = None
+    """A file of questions, gold answers and responses, to take the place of sampling."""
+    rollout: RolloutSettings = RolloutSettings()
+    revision: RevisionSettings = RevisionSettings(detector="probe")
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """In which the models compute."""
+
+    @property
+    def traces_at_once(self) -> int:
+        return self.rollout.prompts_per_step * self.rollout.group_size
+
+
+class DistillConfig(Recipe):
+    """For `grpo distill`."""
+
+    labels: str
+    """The file that `grpo label` wrote."""
+    train: DistillSettings = DistillSettings()

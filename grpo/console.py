@@ -68,8 +68,8 @@ class Bar:
     def doing(self, activity: str) -> None:
         self.progress.update(self.task, activity=activity)
 
-    def advance(self) -> None:
-        self.done += 1
+    def advance(self, count: int = 1) -> None:
+        self.done += count
         self.progress.update(self.task, completed=self.done, left=self.time_left())
 
     def time_left(self) -> str:
@@ -107,9 +107,10 @@ def step_line(metrics: Mapping[str, Any], steps: int) -> str:
         for key, seconds in metrics.items()
         if key.startswith("seconds/") and seconds >= 0.05
     )
+    revised = f"  revised {metrics['revised']}" if "revised" in metrics else ""
     return (
         f"step {metrics['step']:>{len(str(steps))}}/{steps}  acc {metrics['accuracy']:4.0%}"
         f"  think/answer tokens {metrics['thinking_tokens']:.0f}/{metrics['answer_tokens']:.0f}"
         f" entropy {shown('entropy/thinking', '.2f')}/{shown('entropy/answer', '.2f')}"
-        f"  kl {shown('kl', '.0e')}  {duration(metrics['seconds'])}"
+        f"  kl {shown('kl', '.0e')}{revised}  {duration(metrics['seconds'])}"
     ) + (f" ({phases})" if phases else "")

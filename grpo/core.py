@@ -66,6 +66,7 @@ class Rollout:
     phases: Phases
     verdict: Verdict
     sampler_logprobs: PerToken | None = None
+    """NaN at the tokens that a revision appended."""
     revised_from: int | None = None
     """For a revision, the index of its original in the group."""
     old_logprobs: PerToken | None = None

@@ -17,6 +17,7 @@ from grpo.data.sources import load_problems
 from grpo.errors import UserError
 from grpo.hardware import tune_process
 from grpo.learning.learner import Learner
+from grpo.learning.packing import Demonstration
 from grpo.learning.settings import LearnerSettings
 from grpo.machine import Machine
 from grpo.memory import plan_memory
@@ -25,9 +26,9 @@ from grpo.placement import Wanted
 from grpo.ranks import Ranks
 from grpo.rollouts import grade_groups, open_chat, sample_groups
 from grpo.run_plan import plan_run
-from grpo.sampling.engines import open_sampler
+from grpo.sampling.engines import open_engines
 from grpo.sampling.settings import RolloutSettings
-from grpo.supervised import Demonstration, imitate
+from grpo.supervised import imitate
 from grpo.trainer import GRPOTrainer
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,6 +37,10 @@ WARM_START_STEPS, WARM_START_BATCH = 60, 8
 TEST_PROBLEMS = DataSettings(source="demo", split="test")
 # The papers' evaluation settings, but for the length.
 TEST_SAMPLING = RolloutSettings(group_size=1, max_tokens=384, temperature=0.6, top_p=0.95)
+PLANTED = (
+    "\n\nThe overthinking was planted by the warm start.\n"
+    "This shows the mechanism, not the paper's result."
+)
 
 
 def run_demo(folder: Path, seed: int, overrides: Sequence[str] = ()) -> None:
@@ -65,7 +70,7 @@ def run_demo(folder: Path, seed: int, overrides: Sequence[str] = ()) -> None:
     }
     replace_text(Path(config.output_dir) / "demo.json", json.dumps(results, indent=2) + "\n")
     print(printable(_examples(**tested)))
-    print(_comparison(len(tested["after"]), **results))
+    print(comparison(len(tested["after"]), "PEAR", **results) + PLANTED)
 
 
 def warm_start(config: Config, destination: Path) -> None:
@@ -106,28 +111,29 @@ def evaluate(model: Path, config: Config) -> list[Group]:
     problems, prompt_tokens = chat.usable(load_problems(TEST_PROBLEMS))
     context, alone = prompt_tokens + TEST_SAMPLING.max_tokens, Ranks()
     wanted = Wanted(str(model), config.rollout, context, len(problems), 1, trained=False)
-    plan = plan_memory(
+    (plan,) = plan_memory(
         Machine.here(alone),
         str(model),
         config.train,
         context=context,
         reference=False,
         engines=[wanted],
-    )
+        role=None,
+    ).engines
     with (
-        open_sampler(plan.engines[0], chat.end_ids, alone) as sampler,
+        open_engines(plan, chat.end_ids, alone) as engines,
         progress_bar("testing", len(problems)) as bar,
         Grader() as grader,
     ):
         sampled = sample_groups(
-            sampler,
+            engines,
             chat,
-            list(enumerate(problems)),
+            problems,
             TEST_SAMPLING,
             run_seed=config.seed,
             on_group=lambda *_: bar.advance(),
         )
-        return grade_groups(grader, chat, sampled)
+        return grade_groups(grader, chat, sampled, alone)
 
 
 def _examples(before: list[Group], after: list[Group]) -> str:
@@ -145,14 +151,14 @@ def _examples(before: list[Group], after: list[Group]) -> str:
     return "\n\n".join(lines)
 
 
-def _comparison(problems: int, before: dict[str, float], after: dict[str, float]) -> str:
+def comparison(
+    problems: int, method: str, before: dict[str, float], after: dict[str, float]
+) -> str:
     points = 100 * (after["accuracy"] - before["accuracy"])
     return (
         f"\n{f'{problems} test problems':<20}{'accuracy':>12}{'mean tokens':>14}\n"
         f"{'before':<20}{before['accuracy']:>12.1%}{before['mean_tokens']:>14.1f}\n"
-        f"{'after PEAR':<20}{after['accuracy']:>12.1%}{after['mean_tokens']:>14.1f}\n"
+        f"{f'after {method}':<20}{after['accuracy']:>12.1%}{after['mean_tokens']:>14.1f}\n"
         f"{'change':<20}{f'{points:+.1f} points':>12}"
-        f"{after['mean_tokens'] / before['mean_tokens'] - 1:>+14.1%}\n\n"
-        "The overthinking was planted by the warm start.\n"
-        "This shows the mechanism, not the paper's result."
+        f"{after['mean_tokens'] / before['mean_tokens'] - 1:>+14.1%}"
     )

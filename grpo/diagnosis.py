@@ -35,6 +35,12 @@ def diagnose(metrics: Mapping[str, Any], config: Config) -> Iterator[tuple[str, 
             f"The sampler and the learner differ by {metrics['sampler_gap']:.2f} nats a token, "
             "which rounding does not explain. Compare with rollout.engine=torch.",
         )
+    if metrics.get("revised") == 0 and metrics["step"] == 1 and metrics["thinking_tokens"]:
+        yield (
+            "not revised",
+            f"No revision was kept: {metrics['discarded']} were wrong or no shorter, and the "
+            "detector cut no others. `grpo revise` shows what a detector does without training.",
+        )
     if metrics["tied_groups"] == 1 and metrics["accuracy"] > 0:
         yield (
             "tied",

@@ -36,11 +36,13 @@ def host_memory() -> int:
 
 
 def tune_process(device: torch.device, local_ranks: int = 1) -> None:
-    """Undo two defaults that slow work on a CPU."""
+    """Undo defaults that assume a GPU does all the work."""
     # A launcher allows one thread unless told otherwise, but an offloaded optimiser needs more.
     if under_launcher() and os.environ.get("OMP_NUM_THREADS") == "1":
         cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
         torch.set_num_threads(max(1, cores // local_ranks))
+    if device.type == "cpu":  # or DeepSpeed, which saving a model imports, warns on standard output
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     # glibc hands each large freed tensor back to the kernel, to fault it in again page by page.
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

@@ -13,6 +13,7 @@ from grpo.hardware import choose_device, has_native_bf16, host_memory
 from grpo.ranks import Ranks
 
 GB = 10**9
+USABLE = 0.95  # of a GPU's memory. The rest is lost in fragments
 
 
 @dataclass(frozen=True)

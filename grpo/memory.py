@@ -6,24 +6,24 @@ state leaves. While it updates, the engines sleep and activations take their pla
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import torch
 
+from grpo.engine_memory import EngineMemory, describe
+from grpo.errors import UserError
 from grpo.footprint import Footprint
 from grpo.learning.settings import LearnerSettings
-from grpo.machine import GB, Machine
-from grpo.placement import Wanted, check_gpus, choose_engine, choose_zero_stage
-from grpo.plans import ZERO_BUCKET, Adapter, EnginePlan, LearnerPlan
+from grpo.machine import GB, USABLE, Machine
+from grpo.placement import Wanted, check_gpus, choose_zero_stage
+from grpo.plans import TRAINING_SLACK, ZERO_BUCKET, EnginePlan, LearnerPlan
 
 _OPTIMIZER_BYTES = 16  # fp32 master weight, gradient and Adam's two moments
-# Allowances on a GPU: for fragments; the learner's context, NCCL and the head's logits; an engine's
-# context and graphs, which stay while it sleeps; and its activations and logits.
-_USABLE = 0.95
-_LEARNER_ALLOWANCE, _ASLEEP_ALLOWANCE, _AWAKE_ALLOWANCE = 3 * GB, 2 * GB, 4 * GB
-_MOST_ROWS = 512
-_CACHE_BLOCK = 128  # vLLM counts in blocks of up to this many tokens, and reserves one
+_LEARNER_ALLOWANCE = 3 * GB  # on a GPU: the context, NCCL and the head's logits
 
-_Uses = dict[str, int]
+Uses = dict[str, int]
+Role = Literal["train", "score"] | None
+"""What the ranks do with a copy of the model of their own, if they hold one."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Phase:
     """What one kind of device holds at one time."""
 
     name: str
-    uses: _Uses
+    uses: Uses
     capacity: int
 
     @property
@@ -50,10 +50,22 @@ class MemoryPlan:
     learner: LearnerPlan
     engines: list[EnginePlan]
     phases: list[Phase]
+    role: Role
 
     @property
     def fits(self) -> bool:
         return all(phase.spare >= 0 for phase in self.phases)
+
+    def shortfall(self, doing: str) -> str:
+        worst = min(self.phases, key=lambda phase: phase.spare)
+        more = f"{-worst.spare / GB:.1f} GB more memory"
+        return f"{doing} with {self.machine.device_name} needs {more}.\n  {worst}"
+
+    def checked(self, doing: str) -> Self:
+        if not self.fits:
+            advice = "Choose a smaller model or fewer tokens, or spread it over more GPUs."
+            raise UserError(f"{self.shortfall(doing)}\n{advice}")
+        return self
 
     def __str__(self) -> str:
         learner, ranks = self.learner, self.machine.ranks.count
@@ -62,10 +74,10 @@ class MemoryPlan:
         lines = [
             f"learner  {precision} on {self.machine.device_name}{sharding}, micro-batches of "
             f"{learner.micro_batch_tokens:,} tokens, {_recomputation(learner)}",
-            *(f"engine   {_described(engine)}" for engine in self.engines),
+            *(f"engine   {describe(engine)}" for engine in self.engines),
             *(f"memory   {phase}" for phase in self.phases),
         ]
-        return "\n".join(lines)
+        return "\n".join(lines if self.role == "train" else lines[1:])
 
 
 def plan_memory(
@@ -76,53 +88,67 @@ def plan_memory(
     context: int,
     reference: bool,
     engines: Sequence[Wanted] = (),
+    role: Role = "train",
 ) -> MemoryPlan:
     """For sequences of up to `context` tokens. The plan may not fit: then it holds the least."""
     bf16 = machine.native_bf16 if settings.precision == "auto" else settings.precision == "bf16"
     dtype = torch.bfloat16 if bf16 else torch.float32
-    footprint, stage = Footprint.of(model, dtype), choose_zero_stage(machine, settings)
-    check_gpus(machine, engines)
+    footprint = Footprint.of(model, dtype)
+    stage = choose_zero_stage(machine, settings) if role == "train" else 0
+    check_gpus(machine, engines, ranks_work=bool(role))
     capacity = _capacity(machine, engines)
     held, offloaded = _learner_state(machine, footprint, settings, stage, reference)
+    if role != "train":
+        held = {"weights": footprint.weight_bytes, "overhead": held["overhead"]} if role else {}
 
-    sized = [_Engine(machine, wanted, dtype, settings, capacity) for wanted in engines]
+    sized = [EngineMemory(machine, wanted, dtype, settings) for wanted in engines]
     sharing = [engine for engine in sized if not engine.plan.gpus]
-    awake = Phase("sampling", held | {"engine": sum(each.awake for each in sharing)}, capacity)
-    least_caches = sum(engine.plan.cache_bytes for engine in sharing)
+    phases = [_share_out("sampling", held, sharing, capacity)] if sharing else []
     for engine in sized:
-        shared = (awake.spare - least_caches) // max(1, len(sharing))
-        engine.grow_cache(engine.own_phase().spare if engine.plan.gpus else shared)
-    caches = sum(engine.plan.cache_bytes for engine in sharing)
+        if gpus := list(engine.plan.gpus):
+            phases.append(_share_out(f"on each of GPUs {gpus}", {}, [engine], capacity))
 
     idle = {"engine": sum(engine.asleep for engine in sharing)}
     buffers = {"buffers": _buffers(footprint, settings, stage)}
-    updating = Phase("updating", held | idle | buffers, capacity)
+    working = Phase("updating" if role == "train" else "scoring", held | idle | buffers, capacity)
     learner, activations = _plan_learner(
-        machine, footprint, settings, LearnerPlan(dtype, stage, 0, 0), updating.spare, context
+        machine, footprint, settings, LearnerPlan(dtype, stage, 0, 0), working.spare, context
     )
-    phases = [
-        *([replace(awake, uses=awake.uses | {"cache": caches})] if sharing else []),
-        replace(updating, uses=updating.uses | {"activations": activations}),
-        *(engine.own_phase() for engine in sized if engine.plan.gpus),
-    ]
+    if role:
+        phases.append(replace(working, uses=working.uses | {"activations": activations}))
     parked = sum(engine.weights for engine in sharing if engine.on_gpu)
     if machine.host_bytes and offloaded + parked:
         ranks = machine.ranks.local_count
         uses = {"offloaded": offloaded * ranks, "sleeping engines": parked * ranks}
         phases.append(Phase("on the host", uses, machine.host_bytes))
-    return MemoryPlan(machine, learner, [engine.plan for engine in sized], phases)
+    return MemoryPlan(machine, learner, [engine.plan for engine in sized], phases, role)
+
+
+def _share_out(name: str, held: Uses, engines: Sequence[EngineMemory], capacity: int) -> Phase:
+    """Grow the caches of engines that are awake together, into what is spare."""
+
+    def phase() -> Phase:
+        caches = sum(engine.plan.cache_bytes for engine in engines)
+        return Phase(
+            name, held | {"engine": sum(e.awake for e in engines), "cache": caches}, capacity
+        )
+
+    spare = phase().spare
+    for engine in engines:
+        engine.grow_cache(spare // len(engines))
+    return phase()
 
 
 def _capacity(machine: Machine, engines: Sequence[Wanted]) -> int:
     if machine.gpus:
-        return int(_USABLE * machine.device_bytes)
+        return int(USABLE * machine.device_bytes)
     apart = sum(len(wanted.settings.gpus) for wanted in engines)
     return machine.device_bytes // (machine.ranks.local_count + apart)
 
 
 def _learner_state(
     machine: Machine, footprint: Footprint, settings: LearnerSettings, stage: int, reference: bool
-) -> tuple[_Uses, int]:
+) -> tuple[Uses, int]:
     """What each rank always holds on its device, and the bytes that it has offloaded."""
     if settings.lora:
         trained, copies = footprint.adapter_parameters(settings.lora.rank), 1
@@ -167,80 +193,13 @@ def _plan_learner(
     affordable = storable if storable >= 4096 else room // 2 // footprint.recomputed_token
     usual = min(max(affordable, 4096), 16384) if machine.gpus else 2048
     micro_batch = settings.micro_batch_tokens or usual
-    longest = max(micro_batch, context)
+    longest = max(micro_batch, int(TRAINING_SLACK * context))
     kept = min(stored, longest) * footprint.stored_token + pinned if stored else 0
     plan = replace(plan, micro_batch_tokens=micro_batch, stored_tokens=stored)
     return plan, max(kept, longest * footprint.recomputed_token)
-
-
-class _Engine:
-    """An engine's plan in the making. It starts with a cache for one longest sequence."""
-
-    def __init__(
-        self,
-        machine: Machine,
-        wanted: Wanted,
-        dtype: torch.dtype,
-        train: LearnerSettings,
-        capacity: int,
-    ) -> None:
-        footprint, settings = Footprint.of(wanted.model, dtype), wanted.settings
-        lora = train.lora if wanted.trained else None
-        adapter = Adapter(lora.rank, lora.alpha) if lora else None
-        kind, split = choose_engine(machine, wanted, footprint, adapter), settings.tensor_parallel
-        self.machine, self.capacity = machine, capacity
-        self.on_gpu = kind == "vllm" and bool(machine.gpus)
-        # On a CPU, the embedded sampler's copy of the unadapted weights shares the same memory.
-        copies = 2 if adapter and kind == "torch" and not machine.gpus else 1
-        self.weights = copies * footprint.weight_bytes // split
-        self.awake = self.weights + (_AWAKE_ALLOWANCE if self.on_gpu else 0)
-        self.token = footprint.cached_token // min(split, footprint.shape.num_key_value_heads)
-        engines = len(settings.gpus) // split * machine.ranks.nodes or machine.ranks.count
-        self.plan = EnginePlan(
-            model=wanted.model,
-            kind=kind,
-            dtype=dtype,
-            context=wanted.context,
-            rows=min(_MOST_ROWS, -(-wanted.groups // engines) * wanted.group_size),
-            cache_tokens=0,
-            cache_bytes=0,
-            share=0.0,
-            gpus=settings.gpus,
-            tensor_parallel=split,
-            adapter=adapter,
-        )
-        self.grow_cache(0)
-
-    @property
-    def asleep(self) -> int:
-        if self.on_gpu:
-            return _ASLEEP_ALLOWANCE
-        return self.weights + (self.plan.cache_bytes if self.plan.kind == "vllm" else 0)
-
-    def grow_cache(self, spare: int) -> None:
-        # The embedded sampler moves its cache as it grows, and on a CPU vLLM never gives it back.
-        taken = 1 if self.on_gpu else 0.5 if self.plan.kind == "torch" else 0.25
-        longest = self.plan.context + self.plan.context // 16 + 2 * _CACHE_BLOCK
-        tokens = min(longest + int(taken * max(0, spare)) // self.token, self.plan.rows * longest)
-        size = tokens * self.token
-        share = min(_USABLE, (self.weights + size) / self.machine.device_bytes)
-        self.plan = replace(self.plan, cache_tokens=tokens, cache_bytes=size, share=share)
-
-    def own_phase(self) -> Phase:
-        uses = {"engine": self.awake, "cache": self.plan.cache_bytes}
-        return Phase(f"on each of GPUs {list(self.plan.gpus)}", uses, self.capacity)
 
 
 def _recomputation(plan: LearnerPlan) -> str:
     if plan.stored_tokens >= 2**62:
         return "never recomputed"
     return f"recomputed above {plan.stored_tokens:,}" if plan.stored_tokens else "all recomputed"
-
-
-def _described(plan: EnginePlan) -> str:
-    name = "vllm" if plan.kind == "vllm" else "torch (embedded)"
-    place = "beside the learner"
-    if plan.gpus:
-        engines = len(plan.gpus) // plan.tensor_parallel
-        place = f"{engines} x {plan.tensor_parallel} on GPUs {list(plan.gpus)}"
-    return f"{name}, {place}, with a cache of {plan.cache_tokens:,} tokens"

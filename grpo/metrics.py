@@ -13,12 +13,12 @@ from torch import Tensor
 
 from grpo import objective
 from grpo.core import PerRollout, Rollout
-from grpo.learning.learner import Scores
+from grpo.learning.scorer import Scores
 from grpo.objective import ObjectiveSettings, Sample
 from grpo.rewards.terms import RewardedGroup
 
 Metrics = dict[str, Any]
-PHASES = ("sample", "grade", "score", "reward", "update", "send")
+PHASES = ("sample", "grade", "revise", "score", "reward", "update", "send")
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Clock:
 
 
 def response_metrics(rollouts: Sequence[Rollout]) -> Metrics:
+    """Of the policy's own responses, without their revisions."""
+    rollouts = [rollout for rollout in rollouts if rollout.revised_from is None]
     return {
         "sampled_tokens": sum(len(r.response_ids) for r in rollouts),
         "accuracy": fmean(r.correct for r in rollouts),
@@ -74,6 +76,7 @@ def reward_metrics(batch: Sequence[RewardedGroup]) -> Metrics:
 def update_metrics(updates: Sequence[Update], settings: ObjectiveSettings) -> Metrics:
     """Means over the tokens that went through the learner; None where there were none."""
     scored = [(sample, scores) for update in updates for sample, scores in update.scored]
+    sampled = [(sample, scores) for sample, scores in scored if sample.rollout.revised_from is None]
 
     def clipped(sample: Sample, scores: Scores) -> Tensor:
         ratio = objective.probability_ratio(sample.rollout, scores)
@@ -85,7 +88,7 @@ def update_metrics(updates: Sequence[Update], settings: ObjectiveSettings) -> Me
         "entropy/answer": _mean(s.entropy[x.rollout.phases.answer] for x, s in scored),
         "kl": _mean(objective.kl(s) for _, s in scored) if settings.kl_coef else None,
         "clipped": _mean(clipped(x, s) for x, s in scored),
-        "sampler_gap": _mean(objective.sampler_gap(x.rollout, s).abs() for x, s in scored),
+        "sampler_gap": _mean(objective.sampler_gap(x.rollout, s).abs() for x, s in sampled),
         "loss": fmean(update.loss for update in updates) if updates else None,
         "grad_norm": fmean(update.grad_norm for update in updates) if updates else None,
     }

@@ -15,7 +15,7 @@ from grpo.settings import Settings
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from grpo.learning.learner import Scores
+    from grpo.learning.scorer import Scores
 
 
 class ObjectiveSettings(Settings):
@@ -31,6 +31,8 @@ class ObjectiveSettings(Settings):
     """Average over the tokens of each `response`, `group` or `batch`, or over a `constant`."""
     importance_cap: PositiveFloat | None = 2.0
     """The most that a token's learner / sampler probability ratio weighs; null for no weights."""
+    skip_all_wrong: bool = False
+    """A group with no correct response gets no advantages, whatever its rewards."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +113,7 @@ def sampler_gap(rollout: Rollout, scores: Scores) -> Tensor:
     old = _old_logprobs(rollout, scores)
     if rollout.sampler_logprobs is None:
         return old.new_zeros(len(old))
-    return old - old.new_tensor(rollout.sampler_logprobs)
+    return (old - old.new_tensor(rollout.sampler_logprobs)).nan_to_num(0.0)  # or never sampled
 
 
 def kl(scores: Scores) -> Tensor:

@@ -64,7 +64,7 @@ def choose_engine(
             return "torch"
         raise UserError(
             f"there is no vLLM for {machine.device_name} here: pip install '.[vllm]' in the clone, "
-            "or set rollout.engine=torch, with no rollout.gpus"
+            "or set the engine to torch (rollout.engine, revision.engine), with no gpus"
         )
     heads, keys = footprint.shape.num_attention_heads, footprint.shape.num_key_value_heads
     split = settings.tensor_parallel
@@ -80,10 +80,10 @@ def choose_engine(
     return "vllm"
 
 
-def check_gpus(machine: Machine, engines: Sequence[Wanted]) -> None:
+def check_gpus(machine: Machine, engines: Sequence[Wanted], ranks_work: bool) -> None:
     """Each GPU has one job. On a CPU, the numbers only count an engine's processes."""
     named = [gpu for wanted in engines for gpu in wanted.settings.gpus]
-    training = machine.ranks.local_count
+    training = machine.ranks.local_count if ranks_work else 0
     if len(set(named)) < len(named):
         raise UserError(f"two engines name the same GPU among {named}")
     if machine.gpus and any(not training <= gpu < machine.gpus for gpu in named):

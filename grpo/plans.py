@@ -7,6 +7,9 @@ import torch
 
 VLLM_ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 ZERO_BUCKET = 10**8  # the parameters that ZeRO exchanges, prefetches or updates at once
+# Sequences that are mostly the same stay in one micro-batch, up to this many times the longest:
+# a response with its revision when training, and with all its probes when scoring.
+TRAINING_SLACK, SCORING_SLACK = 1.125, 2.0
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import atexit
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
@@ -98,6 +98,13 @@ class Ranks:
 
     def wait_for_all(self) -> None:
         self.gather(None)
+
+    def check_agreed(self, values: Mapping[str, Any]) -> None:
+        """Ranks that differ would hang, or work on a mixture."""
+        own = {**values, "number of ranks on the node": self.local_count}
+        main = self.gather(own)[0]
+        if different := [name for name in own if own[name] != main.get(name)]:
+            raise UserError(f"this rank and rank 0 differ in their {' and '.join(different)}")
 
     def spread(
         self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], every: int = 1

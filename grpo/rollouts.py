@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 from grpo.core import THINK_OPEN, Group, Problem, Rollout
@@ -10,7 +11,9 @@ from grpo.data.grading import Grader
 from grpo.data.prompts import ChatFormat, Prompt
 from grpo.data.settings import DataSettings
 from grpo.models import end_token_ids, load_architecture, load_tokenizer
-from grpo.sampling.protocol import Completion, Request, Sampler
+from grpo.ranks import Ranks
+from grpo.sampling.engines import Engines
+from grpo.sampling.protocol import Completion, Request
 from grpo.sampling.settings import RolloutSettings
 
 
@@ -27,34 +30,43 @@ def open_chat(model: str, settings: DataSettings) -> ChatFormat:
     return ChatFormat(tokenizer, end_ids, architecture.max_position_embeddings, settings)
 
 
+def seed_of(run_seed: int, place: int, stream: int = 0) -> int:
+    """A request's seed follows from its problem's place in the run, whichever rank samples it."""
+    return (stream << 128) + (run_seed << 64) + place
+
+
 def sample_groups(
-    sampler: Sampler,
+    engines: Engines,
     chat: ChatFormat,
-    placed: Sequence[tuple[int, Problem]],
+    problems: Sequence[Problem],
     settings: RolloutSettings,
     *,
     run_seed: int,
+    drawn: int = 0,
     on_group: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[SampledGroup]:
-    """Sample each problem's group. Its seed is its place in the run, whichever rank samples it."""
-    prompts = [chat.prompt(problem) for _, problem in placed]
+    """Sample a group for each problem. They come after `drawn` others in the run."""
+    prompts = [chat.prompt(problem) for problem in problems]
     requests = [
         Request(
             prompt.ids,
             samples=settings.group_size,
             max_tokens=min(settings.max_tokens, chat.context - len(prompt.ids)),
-            seed=(run_seed << 64) + place,
+            seed=seed_of(run_seed, place),
         )
-        for (place, _), prompt in zip(placed, prompts, strict=True)
+        for place, prompt in enumerate(prompts, drawn)
     ]
-    finished: dict[int, SampledGroup] = {}
-    for index, completions in sampler.sample(requests, settings.temperature, settings.top_p):
-        finished[index] = SampledGroup(placed[index][1], prompts[index], completions)
-        on_group(len(finished), len(placed))
-    return [finished[index] for index in range(len(placed))]
+    sampled = engines.sample(requests, settings.temperature, settings.top_p, on_group)
+    return [SampledGroup(*each) for each in zip(problems, prompts, sampled, strict=True)]
 
 
-def grade_groups(grader: Grader, chat: ChatFormat, sampled: Sequence[SampledGroup]) -> list[Group]:
+def grade_groups(
+    grader: Grader, chat: ChatFormat, sampled: Sequence[SampledGroup], ranks: Ranks
+) -> list[Group]:
+    return ranks.spread(partial(_grade, grader, chat), sampled)
+
+
+def _grade(grader: Grader, chat: ChatFormat, sampled: Sequence[SampledGroup]) -> list[Group]:
     responses = [
         (group, completion, chat.decode(completion.token_ids))
         for group in sampled

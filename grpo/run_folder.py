@@ -9,13 +9,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from grpo.atomic import discard, flush, replace_text, whole_folder
-from grpo.config import Config
+from grpo.config import Config, DistillConfig
 from grpo.errors import UserError
+from grpo.rewards.terms import Measured
+from grpo.stored import FORMAT_VERSION, differences, lock_folder, read_versioned, refuse_other_run
 
-FORMAT_VERSION = 1
 # These change how long or where a run works, and not what it learns.
 MAY_CHANGE = (
     "output_dir",
@@ -23,6 +22,9 @@ MAY_CHANGE = (
     "rollout.engine",
     "rollout.gpus",
     "rollout.tensor_parallel",
+    "revision.engine",
+    "revision.gpus",
+    "revision.tensor_parallel",
     "train.steps",
     "train.checkpoint_every",
     "train.keep_checkpoints",
@@ -43,25 +45,19 @@ class Position:
 
 
 class RunFolder:
-    def __init__(self, config: Config, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, config: Config | DistillConfig, inputs: Mapping[str, Any]) -> None:
         """`inputs` describes what the config does not: a resume must have the same."""
         self.config, self.inputs = config, dict(inputs)
         self.path = Path(config.output_dir).expanduser()
         self.model = self.path / "model"
         self.run_id = uuid.uuid4().hex[:12]
         self.exported_step: int | None = None
+        self.measured: Measured = {}
 
     @contextmanager
     def open(self, steps: int) -> Iterator[Position]:
         """Lock the folder and check that it holds this run. Gives the last checkpoint's place."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"another process is training in {self.path}") from None
-        except OSError as error:
-            raise UserError(f"cannot write to output_dir={self.path}: {error}") from error
-        with lock:
+        with lock_folder(self.path):
             self._adopt()
             position = self._last_position()
             # Users delete a finished run's checkpoints, and that must not cost them its logs.
@@ -78,9 +74,11 @@ class RunFolder:
     def is_finished(self, steps: int) -> bool:
         return self.exported_step == steps and self.model.exists()
 
-    def record(self, metrics: Mapping[str, Any], rollouts: Iterable[Mapping[str, Any]]) -> None:
-        lines = "".join(json.dumps(rollout) + "\n" for rollout in rollouts)
-        replace_text(self.path / "rollouts" / f"{_name(metrics['step'])}.jsonl", lines)
+    def record(
+        self, metrics: Mapping[str, Any], rollouts: Iterable[Mapping[str, Any]] = ()
+    ) -> None:
+        if lines := "".join(json.dumps(rollout) + "\n" for rollout in rollouts):
+            replace_text(self.path / "rollouts" / f"{_name(metrics['step'])}.jsonl", lines)
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
         flush(self.path / "metrics.jsonl")
@@ -88,11 +86,16 @@ class RunFolder:
     def checkpoint_at(self, position: Position) -> Path:
         return self.path / "checkpoints" / _name(position.step)
 
-    def check_shared(self, run_id: str) -> None:
+    def join(self, run_id: str) -> None:
         """Each rank writes a part of every checkpoint, so all must see the main rank's folder."""
         manifest = self.path / "run.json"
-        if not manifest.exists() or _read_versioned(manifest)["run_id"] != run_id:
+        if not manifest.exists() or (stored := read_versioned(manifest))["run_id"] != run_id:
             raise UserError(f"output_dir={self.path} must be on a disk that all the nodes share")
+        self._take_identity(stored)
+
+    def keep_measured(self, measured: Measured) -> None:
+        self.measured = measured
+        self._write_manifest()
 
     @contextmanager
     def checkpoint(self, position: Position) -> Iterator[Path]:
@@ -120,22 +123,22 @@ class RunFolder:
                     "choose another output_dir"
                 )
             return
-        manifest = _read_versioned(self.path / "run.json")
+        manifest = read_versioned(self.path / "run.json")
         if not any(self.path.glob("rollouts/*.jsonl")) and not self._holds_weights():
             return  # it never finished a step, so there is nothing to mix up
-        now = _flatten(self.config.model_dump(mode="json") | self.inputs)
-        # Through Config, so that a setting added since then has its default.
-        before = Config(**manifest["config"]).model_dump(mode="json")
-        before = _flatten(before | manifest["inputs"])
-        changes = [
-            f"  {key}: {before.get(key)!r} there, {now.get(key)!r} now"
-            for key in sorted(before.keys() | now.keys())
-            if before.get(key) != now.get(key) and not _may_change(key)
-        ]
-        if changes:
-            heading = f"{self.path} holds a different run. Choose another output_dir, or restore:"
-            raise UserError("\n".join([heading, *changes]))
+        try:  # through the config's class, so that a setting added since then has its default
+            before = type(self.config)(**manifest["config"]).model_dump(mode="json")
+        except UserError:
+            raise UserError(
+                f"{self.path} holds another kind of run: choose another output_dir"
+            ) from None
+        now = self.config.model_dump(mode="json") | self.inputs
+        refuse_other_run(self.path, differences(before | manifest["inputs"], now, MAY_CHANGE))
+        self._take_identity(manifest)
+
+    def _take_identity(self, manifest: Mapping[str, Any]) -> None:
         self.run_id, self.exported_step = manifest["run_id"], manifest["exported_step"]
+        self.measured = manifest.get("measured", {})
 
     def _holds_weights(self) -> bool:
         return self.model.exists() or bool(self._checkpoints())
@@ -146,6 +149,7 @@ class RunFolder:
             "run_id": self.run_id,
             "exported_step": self.exported_step,
             "inputs": self.inputs,
+            "measured": self.measured,
             # Apart from config.yaml, which a user may edit and run again.
             "config": self.config.model_dump(mode="json"),
         }
@@ -156,7 +160,7 @@ class RunFolder:
 
     def _last_position(self) -> Position:
         if checkpoints := self._checkpoints():
-            state = _read_versioned(checkpoints[-1] / "state.json")
+            state = read_versioned(checkpoints[-1] / "state.json")
             return Position(state["step"], state["problems_drawn"])
         return Position()
 
@@ -172,32 +176,9 @@ class RunFolder:
             replace_text(metrics, "".join(lines[:step]))
 
 
-def _read_versioned(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_text(encoding="utf-8"))
-        version = stored["format"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged, or was not written by a run: {error!r}") from error
-    if version != FORMAT_VERSION:
-        raise UserError(f"{path} has format {version}, which needs a newer concise-grpo")
-    return stored
-
-
 def _name(step: int) -> str:
     return f"step-{step:06d}"
 
 
 def _step_of(path: Path) -> int:
     return int(path.stem.removeprefix("step-"))
-
-
-def _may_change(key: str) -> bool:
-    return any(key == free or key.startswith(f"{free}.") for free in MAY_CHANGE)
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        nested = isinstance(value, dict)
-        flat |= _flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}
-    return flat

@@ -4,35 +4,48 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from grpo.config import Config
+from grpo.config import Config, DistillConfig
 from grpo.errors import UserError
-from grpo.machine import GB, Machine
+from grpo.machine import Machine
 from grpo.memory import MemoryPlan, plan_memory
 from grpo.placement import Wanted
 from grpo.ranks import Ranks
 from grpo.recipes import apply_overrides
+from grpo.revision.detectors import wanted_engines
 from grpo.shapes import shape_of
 
 
-def plan_run(config: Config, machine: Machine, prompt_tokens: int = 0) -> MemoryPlan:
+def plan_run(
+    config: Config,
+    machine: Machine,
+    prompt_tokens: int = 0,
+    distilled_from: DistillConfig | None = None,
+) -> MemoryPlan:
+    """`distilled_from` stands in for a reflection model that is yet to be made."""
     rollout = config.rollout
     longest = shape_of(config.model).max_position_embeddings
     context = min(prompt_tokens + rollout.max_tokens, longest)
     policy = Wanted(config.model, rollout, context, rollout.prompts_per_step, rollout.group_size)
+    revision, window, second = config.revision, None, []
+    if revision and revision.detector == "model" and distilled_from:
+        revision = revision.model_copy(update={"model": distilled_from.model})
+        window = distilled_from.train.window
+    if revision:
+        second = wanted_engines(revision, policy.groups * policy.group_size, window)
     reference = config.train.kl_coef > 0
     return plan_memory(
-        machine, config.model, config.train, context=context, reference=reference, engines=[policy]
+        machine,
+        config.model,
+        config.train,
+        context=context,
+        reference=reference,
+        engines=[policy, *second],
     )
 
 
 def refusal(config: Config, machine: Machine, prompt_tokens: int = 0) -> str:
     """Why a plan does not fit, and each single change with which it would."""
-    worst = min(plan_run(config, machine, prompt_tokens).phases, key=lambda phase: phase.spare)
-    lines = [
-        f"training {config.model} with {machine.device_name} "
-        f"needs {-worst.spare / GB:.1f} GB more memory.",
-        f"  {worst}",
-    ]
+    lines = [plan_run(config, machine, prompt_tokens).shortfall(f"training {config.model}")]
     remedies = []
     for choices in _changes(config, machine):
         for advice, overrides, other in choices:

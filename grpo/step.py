@@ -1,9 +1,12 @@
-"""One GRPO step: sample, grade, score, reward, advantages, update, send weights."""
+"""One GRPO step: sample, grade, revise, score, reward, advantages, update, send weights."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from grpo import objective
 from grpo.config import Config
@@ -23,10 +26,11 @@ from grpo.metrics import (
     update_metrics,
 )
 from grpo.ranks import Ranks
+from grpo.revision.reviser import Reviser
 from grpo.rewards.terms import RewardedGroup, Rewards
 from grpo.rollouts import SampledGroup, grade_groups, sample_groups
 from grpo.run_folder import Position
-from grpo.sampling.protocol import Sampler
+from grpo.sampling.engines import Engines
 
 
 @dataclass
@@ -38,13 +42,13 @@ class Stepper:
     problems: Sequence[Problem]
     chat: ChatFormat
     ranks: Ranks
-    sampler: Sampler
-    sampling_stride: int
+    engines: Engines
     grader: Grader
+    reviser: Reviser | None
     rewards: Rewards
     learner: Learner
     position: Position
-    report: Callable[[str], None]
+    report: Callable[[str], None] = lambda activity: None
     """Told what the step is busy with."""
 
     def step(self) -> tuple[Metrics, Iterator[dict[str, Any]]]:
@@ -53,29 +57,35 @@ class Stepper:
         number = self.position.step + 1
 
         batch: list[RewardedGroup] = []
+        revised: Counter[str] = Counter()
         for _ in range(1 + self.config.rollout.refill_rounds):
             if not (wanted := self.config.rollout.prompts_per_step - sum(map(self._kept, batch))):
                 break
+            drawn = self.position.problems_drawn
             with clock("sample"):
                 sampled = self._sample(wanted)
             with clock("grade"):
-                groups = self.ranks.spread(partial(grade_groups, self.grader, self.chat), sampled)
+                groups = grade_groups(self.grader, self.chat, sampled, self.ranks)
+            with clock("revise"):
+                groups = self.reviser(groups, drawn, revised) if self.reviser else groups
             with clock("score"):
+                self.engines.sleep()
                 groups = self._score(groups)
             with clock("reward"):
                 batch += self.ranks.spread(lambda own: list(map(self.rewards, own)), groups)
 
-        advantages = objective.advantages([rewarded.total for rewarded in batch], train)
+        advantages = self._advantages(batch)
         learning_rate = train.learning_rate(number, self.steps)
         with clock("update"):
             updates = [self._update(part, learning_rate) for part in self._split(batch, advantages)]
         with clock("send"):
-            self.sampler.load_weights(self.learner.changed_weights(), version=number)
+            self.engines.load_weights(self.learner.changed_weights(), version=number)
 
         self.position = replace(self.position, step=number)
         records = rollout_records(number, batch, advantages)
-        metrics = {"step": number, "lr": learning_rate}
+        metrics: Metrics = {"step": number, "lr": learning_rate}
         metrics |= response_metrics([r for rewarded in batch for r in rewarded.group.rollouts])
+        metrics |= {key: metrics.get(key, 0) + count for key, count in revised.items()}
         metrics |= reward_metrics(batch) | update_metrics(updates, train)
         return metrics | clock.metrics(), records
 
@@ -83,16 +93,15 @@ class Stepper:
         config, drawn = self.config, self.position.problems_drawn
         self.position = replace(self.position, problems_drawn=drawn + count)
         problems = draw(self.problems, drawn, count, config.seed if config.data.shuffle else None)
-        sample = partial(
-            sample_groups,
-            self.sampler,
+        sampled = sample_groups(
+            self.engines,
             self.chat,
-            settings=config.rollout,
+            problems,
+            config.rollout,
             run_seed=config.seed,
+            drawn=drawn,
             on_group=lambda done, total: self.report(f"sample {done}/{total}"),
         )
-        sampled = self.ranks.spread(sample, list(enumerate(problems, drawn)), self.sampling_stride)
-        self.sampler.sleep()
         oldest = min(completion.version for group in sampled for completion in group.completions)
         if oldest < self.position.step:
             raise RunError(
@@ -118,7 +127,18 @@ class Stepper:
         return [replace(g, rollouts=tuple(scored.get(r, r) for r in g.rollouts)) for g in groups]
 
     def _kept(self, rewarded: RewardedGroup) -> bool:
-        return not (self.config.rollout.refill_rounds and objective.is_tied(rewarded.total))
+        no_signal = objective.is_tied(rewarded.total) or self._skipped(rewarded)
+        return not (self.config.rollout.refill_rounds and no_signal)
+
+    def _skipped(self, rewarded: RewardedGroup) -> bool:
+        all_wrong = not any(rollout.correct for rollout in rewarded.group.rollouts)
+        return all_wrong and self.config.train.skip_all_wrong
+
+    def _advantages(self, batch: Sequence[RewardedGroup]) -> list[PerRollout]:
+        each = objective.advantages([rewarded.total for rewarded in batch], self.config.train)
+        return [
+            np.zeros_like(a) if self._skipped(r) else a for r, a in zip(batch, each, strict=True)
+        ]
 
     def _split(
         self, batch: Sequence[RewardedGroup], advantages: Sequence[PerRollout]

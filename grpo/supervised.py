@@ -1,20 +1,14 @@
 """Supervised training on the same learner, with another loss."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor
 
-from grpo.core import TokenIds
-from grpo.learning.learner import Learner, Scores
+from grpo.learning.learner import Learner
+from grpo.learning.packing import Demonstration
+from grpo.learning.scorer import Scores
 from grpo.learning.settings import LearnerSettings
-
-
-@dataclass(frozen=True, slots=True)
-class Demonstration:
-    prompt_ids: TokenIds
-    response_ids: TokenIds
 
 
 def imitate(

@@ -2,34 +2,38 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from grpo.config import Config
 from grpo.console import console, progress_bar, say, show_messages, step_line
 from grpo.data.grading import Grader
-from grpo.data.order import fingerprint
+from grpo.data.order import draw, fingerprint
 from grpo.data.sources import load_problems, problems_from_rows
 from grpo.diagnosis import diagnose
 from grpo.errors import UserError
 from grpo.hardware import tune_process
-from grpo.learning import checkpoint
 from grpo.learning.learner import Learner
-from grpo.lifeline import lifeline
+from grpo.learning.packing import Example
+from grpo.learning.scorer import Scores
 from grpo.machine import Machine
 from grpo.memory import MemoryPlan
 from grpo.placement import warn_of_launcher_settings
 from grpo.processes import die_with_launcher
 from grpo.ranks import Ranks
+from grpo.revision.detectors import check_detector, open_detector
+from grpo.revision.finish import Finisher
+from grpo.revision.reviser import Reviser
+from grpo.rewards.reflection import MEASURED_ON
 from grpo.rewards.terms import Rewards
-from grpo.rollouts import open_chat
-from grpo.run_folder import Position, RunFolder
+from grpo.rollouts import grade_groups, open_chat, sample_groups
+from grpo.run import Run, open_run
 from grpo.run_plan import plan_run, refusal
-from grpo.sampling.engines import open_sampler, sampling_stride
+from grpo.sampling.engines import Engines, open_engines
 from grpo.step import Stepper
 from grpo.tracking import tracker
-from grpo.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +62,8 @@ class GRPOTrainer:
         self.rewards = Rewards(config.rewards, rewards)
         if check_memory:
             self._plan(prompt_tokens=0)  # before any download
+        if config.revision:
+            check_detector(config.revision)
         data = config.data
         read = load_problems(data) if problems is None else problems_from_rows(problems, data)
         self.chat = open_chat(config.model, data)
@@ -72,26 +78,28 @@ class GRPOTrainer:
 
     def train(self) -> Path:
         """Run the steps that the run folder still lacks. Returns the folder of the result."""
-        ranks, plan = self.ranks, self._plan(self.prompt_tokens)
+        config, ranks, plan = self.config, self.ranks, self._plan(self.prompt_tokens)
         inputs = {"problems": fingerprint(self.problems), "reward_names": list(self.rewards.terms)}
-        folder = RunFolder(self.config, inputs)
-        with Watchdog() as watchdog, lifeline(ranks, watchdog):
-            self._check_ranks_agree(inputs, plan)
-            with ranks.led(folder.open(self.steps)) as position:
-                folder.check_shared(ranks.gather(folder.run_id)[0])
-                if ranks.gather(folder.is_finished(self.steps))[0]:
-                    say(f"The run is finished. Its model is in {folder.model}")
-                    return folder.model
-                say(f"{self.summary()}\n{plan}")
-                learner = self._open_learner(plan, folder, position)
-                if position.step < self.steps:
-                    self._take_steps(plan, learner, folder, position, watchdog)
-                with ranks.led(folder.export(self.steps)) as destination:
-                    learner.export(destination)
-                    if ranks.is_main:
-                        self.chat.tokenizer.save_pretrained(destination)
-        say(f"Saved the model in {folder.model}")
-        return folder.model
+        with open_run(config, inputs, self.steps, plan) as run:
+            if run.finished:
+                return run.folder.model
+            say(f"{self.summary()}\n{plan}")
+            tune_process(ranks.device, ranks.local_count)
+            learner = Learner(
+                config.model,
+                config.train,
+                plan.learner,
+                ranks,
+                temperature=config.rollout.temperature,
+                reference=config.train.kl_coef > 0,
+                seed=config.seed,
+            )
+            run.resume(learner)
+            if run.start.step < self.steps:
+                with self._stepper(run, plan, learner) as stepper:
+                    self._take_steps(run, stepper)
+            with run.export(learner, self.chat.tokenizer):
+                return run.folder.model
 
     def summary(self) -> str:
         config, rollout = self.config, self.config.rollout
@@ -102,7 +110,7 @@ class GRPOTrainer:
             f"batches  {self.steps} of {rollout.prompts_per_step} prompts x {rollout.group_size}, "
             f"{epochs:,.2f} passes over {len(self.problems):,} problems\n"
             f"rewards  {' + '.join(self.rewards.terms)}"
-        )
+        ) + (f"\nrevision {config.revision}" if config.revision else "")
 
     def _plan(self, prompt_tokens: int) -> MemoryPlan:
         machine = Machine.here(self.ranks)
@@ -111,67 +119,72 @@ class GRPOTrainer:
             raise UserError(refusal(self.config, machine, prompt_tokens))
         return plan
 
-    def _check_ranks_agree(self, inputs: Mapping[str, Any], plan: MemoryPlan) -> None:
-        """Ranks that differ would hang, or train on a mixture."""
-        own = {**self.config.model_dump(), **inputs, "precision": plan.learner.dtype}
-        own["number of ranks on the node"] = self.ranks.local_count
-        main = self.ranks.gather(own)[0]
-        if different := [name for name in own if own[name] != main[name]]:
-            raise UserError(f"this rank and rank 0 differ in their {' and '.join(different)}")
+    @contextmanager
+    def _stepper(self, run: Run, plan: MemoryPlan, learner: Learner) -> Iterator[Stepper]:
+        config, chat, ranks, (policy, *second) = self.config, self.chat, self.ranks, plan.engines
+        with ExitStack() as stack:
+            engines = stack.enter_context(
+                open_engines(policy, chat.end_ids, ranks, run.watchdog.trip)
+            )
+            grader, reviser = stack.enter_context(Grader()), None
+            if run.start.step:
+                engines.load_weights(learner.changed_weights(), version=run.start.step)
+            self._measure_rewards(run, engines, grader)
+            if revision := config.revision:
 
-    def _open_learner(self, plan: MemoryPlan, folder: RunFolder, position: Position) -> Learner:
-        config = self.config
-        tune_process(self.ranks.device, self.ranks.local_count)
-        learner = Learner(
-            config.model,
-            config.train,
-            plan.learner,
-            self.ranks,
-            temperature=config.rollout.temperature,
-            reference=config.train.kl_coef > 0,
-            seed=config.seed,
-        )
-        if position.step:
-            say(f"Resuming after step {position.step}")
-            checkpoint.load(learner.optimizer, folder.checkpoint_at(position))
-        return learner
+                def score(probes: Sequence[Example]) -> list[Scores]:
+                    engines.sleep()
+                    return learner.score(probes)
 
-    def _take_steps(
-        self,
-        plan: MemoryPlan,
-        learner: Learner,
-        folder: RunFolder,
-        position: Position,
-        watchdog: Watchdog,
-    ) -> None:
-        config, ranks, (engine,) = self.config, self.ranks, plan.engines
-        wandb = config.wandb if ranks.is_main else None
-        diagnosed: set[str] = set()
-        with (
-            open_sampler(engine, self.chat.end_ids, ranks, watchdog.trip) as sampler,
-            Grader() as grader,
-            tracker(wandb, folder.path, folder.run_id, config.model_dump()) as track,
-            progress_bar("training", self.steps, position.step) as bar,
-        ):
-            if position.step:
-                sampler.load_weights(learner.changed_weights(), version=position.step)
-            stepper = Stepper(
+                opened = open_detector(revision, second, chat, score, ranks, run.watchdog.trip)
+                finisher = Finisher(engines, chat, grader, config.rollout, revision.finish_tokens)
+                reviser = Reviser(revision, stack.enter_context(opened), finisher, config.seed)
+            yield Stepper(
                 config=config,
                 steps=self.steps,
                 problems=self.problems,
-                chat=self.chat,
+                chat=chat,
                 ranks=ranks,
-                sampler=sampler,
-                sampling_stride=sampling_stride(engine, ranks),
+                engines=engines,
                 grader=grader,
+                reviser=reviser,
                 rewards=self.rewards,
                 learner=learner,
-                position=position,
-                report=bar.doing,
+                position=run.start,
             )
-            for step in range(position.step + 1, self.steps + 1):
+
+    def _measure_rewards(self, run: Run, engines: Engines, grader: Grader) -> None:
+        """On the starting model, once: a resume takes the values from the run folder."""
+        self.rewards.adopt(run.folder.measured)
+        if not self.rewards.needs_measuring():
+            return
+        config, seed = self.config, self.config.seed
+        say(f"Measuring how often the starting model reflects, on {MEASURED_ON} responses")
+        problems = draw(self.problems, 0, MEASURED_ON, seed)
+        once = config.rollout.model_copy(update={"group_size": 1})
+        # From a place that no step reaches, so that no step repeats these samples.
+        sampled = sample_groups(engines, self.chat, problems, once, run_seed=seed, drawn=2**63)
+        groups = grade_groups(grader, self.chat, sampled, self.ranks)
+        measured = self.rewards.measure(group.rollouts[0] for group in groups)
+        say(
+            f"The threshold is a reflection in {1 / measured['reflection']['threshold']:.1f} tokens"
+        )
+        self.rewards.adopt(measured)
+        if self.ranks.is_main:
+            run.folder.keep_measured(measured)
+
+    def _take_steps(self, run: Run, stepper: Stepper) -> None:
+        config, folder = self.config, run.folder
+        wandb = config.wandb if self.ranks.is_main else None
+        diagnosed: set[str] = set()
+        with (
+            tracker(wandb, folder.path, folder.run_id, config.model_dump()) as track,
+            progress_bar("training", self.steps, run.start.step) as bar,
+        ):
+            stepper.report = bar.doing
+            for step in range(run.start.step + 1, self.steps + 1):
                 metrics, rollouts = stepper.step()
-                if ranks.is_main:
+                if self.ranks.is_main:
                     folder.record(metrics, rollouts)
                 track(metrics)
                 bar.advance()
@@ -183,7 +196,5 @@ class GRPOTrainer:
                         logger.warning(
                             f"Step {step}: {advice} A changed run needs a new output_dir."
                         )
-                if step % config.train.checkpoint_every == 0 or step == self.steps:
-                    bar.doing("checkpoint")
-                    with ranks.led(folder.checkpoint(stepper.position)) as destination:
-                        checkpoint.save(learner.optimizer, destination, ranks)
+                bar.doing("checkpoint")
+                run.checkpoint_if_due(stepper.learner, stepper.position)

@@ -12,10 +12,15 @@ from pydantic import create_model
 
 from grpo.errors import UserError, suggestion
 from grpo.rewards.accuracy import accuracy
+from grpo.rewards.kimi import kimi
+from grpo.rewards.length import length
 from grpo.rewards.pear import pear
+from grpo.rewards.reflection import reflection
 from grpo.settings import Settings
 
-BUILT_IN: dict[str, Callable] = {"accuracy": accuracy, "pear": pear}
+BUILT_IN: dict[str, Callable] = {
+    reward.__name__: reward for reward in (accuracy, pear, length, reflection, kimi)
+}
 
 
 def resolve_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """A run's reward: the weighted sum of named terms, each checked as it returns."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,11 @@ import numpy as np
 from grpo.core import Group, PerRollout, Rollout
 from grpo.errors import UserError
 from grpo.rewards.entropy import reads_entropy
+from grpo.rewards.reflection import measure_threshold
 from grpo.rewards.registry import find_reward
+
+Measured = dict[str, dict[str, float]]
+"""Options that a run has measured, by the reward's name."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,20 @@ class Rewards:
             self.terms[name] = _Term(name, function)
         if not self.terms:
             raise UserError("there is no reward: add one, such as rewards.accuracy={}")
+
+    def needs_measuring(self) -> bool:
+        """Whether a reward waits for a value that comes from the starting model's responses."""
+        term = self.terms.get("reflection")
+        return term is not None and term.options.get("threshold", 0) is None
+
+    def measure(self, rollouts: Iterable[Rollout]) -> Measured:
+        threshold = measure_threshold(rollouts, **self.terms["reflection"].options)
+        return {"reflection": {"threshold": threshold}}
+
+    def adopt(self, measured: Measured) -> None:
+        for name, values in measured.items():
+            term = self.terms[name]
+            self.terms[name] = replace(term, options={**term.options, **values})
 
     def read_entropy_of(self, rollout: Rollout) -> bool:
         return any(reads_entropy(term.function, rollout) for term in self.terms.values())

@@ -66,3 +66,19 @@ def _logging_as_in_a_new_process():
     logger.handlers.clear()
     logger.setLevel(logging.NOTSET)
     logger.propagate = True
+
+
+@pytest.fixture(scope="session")
+def thinker(wide_models, tmp_path_factory):
+    """A tiny model that overthinks."""
+    import thinkers
+
+    return thinkers.teach(wide_models(), tmp_path_factory.mktemp("thinker"))
+
+
+@pytest.fixture(scope="session")
+def reflection_model(thinker, tmp_path_factory):
+    """Distilled from the thinker's probe, into a model with another tokenizer."""
+    import thinkers
+
+    return thinkers.distil(thinker, tmp_path_factory.mktemp("reflection"))

@@ -6,14 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo import Config, UserError
+from grpo.config import DistillConfig, TraceConfig
 from grpo.recipes import SHIPPED
 
 
 @pytest.mark.parametrize("recipe", sorted(path.name for path in SHIPPED.glob("*.yaml")))
 def test_every_shipped_recipe_loads_and_reruns_as_it_is_saved(recipe, tmp_path):
-    config = Config.load(recipe, ["train.lora.rank=4", "data.system_prompt=no: 1e3\n007"])
+    kinds = {"label.yaml": TraceConfig, "revise.yaml": TraceConfig}
+    kind = DistillConfig if recipe == "reflection-model.yaml" else kinds.get(recipe, Config)
+    config = kind.load(recipe, ["output_dir=no: 1e3\n007"])
     (tmp_path / "saved.yaml").write_text(config.to_yaml())
-    assert Config.load(tmp_path / "saved.yaml") == config
+    assert kind.load(tmp_path / "saved.yaml") == config
 
 
 def test_the_pear_recipe_is_the_papers_and_the_control_differs_only_in_reward():

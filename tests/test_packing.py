@@ -81,7 +81,8 @@ def output_and_gradients(attend, tree, dtype):
     return [each.float() for each in (output, *torch.autograd.grad(output.sin().sum(), inputs))]
 
 
-def test_the_flash_layout_is_right_for_a_kernel_with_a_bottom_right_mask(monkeypatch):
+@pytest.mark.parametrize("keys", [1, 300, 10_000])
+def test_the_flash_layout_is_right_for_a_kernel_with_a_bottom_right_mask(monkeypatch, keys):
     """This checks what we hand to the kernel. Only the CUDA test below runs the kernel."""
 
     def contract(query, key, value, query_offsets, key_offsets, max_q, max_k, *, window_size):
@@ -95,6 +96,7 @@ def test_the_flash_layout_is_right_for_a_kernel_with_a_bottom_right_mask(monkeyp
         return torch.cat(outputs)
 
     monkeypatch.setattr(attention, "varlen_attn", contract)
+    monkeypatch.setattr(attention, "KEYS_AT_ONCE", keys)
     tree = small_tree(CPU)
     run = partial(output_and_gradients, tree=tree, dtype=torch.float32)
     torch.testing.assert_close(

@@ -10,6 +10,7 @@ from grpo import Problem, UserError
 from grpo.data.grading import Grader
 from grpo.data.prompts import ChatFormat
 from grpo.data.settings import DataSettings
+from grpo.ranks import Ranks
 from grpo.rollouts import SampledGroup, grade_groups, open_chat
 from grpo.sampling.protocol import Completion
 
@@ -27,7 +28,7 @@ def graded(chat, response, truncated=False):
     completion = Completion(ids, np.zeros(len(ids), np.float32), truncated, version=0)
     sampled = SampledGroup(PROBLEM, chat.prompt(PROBLEM), [completion])
     with Grader() as grader:
-        return grade_groups(grader, chat, [sampled])[0].rollouts[0]
+        return grade_groups(grader, chat, [sampled], Ranks())[0].rollouts[0]
 
 
 def phase_texts(chat, rollout):

@@ -15,7 +15,7 @@ from grpo.models import SUPPORTED_TYPES
 from grpo.ranks import Ranks
 from grpo.sampling import bucket
 from grpo.sampling.engines import open_sampler
-from grpo.sampling.protocol import Request
+from grpo.sampling.protocol import Reading, Request
 
 TIED, UNTIED = "llama", "qwen3"
 LORA = {"rank": 4, "alpha": 12}
@@ -91,6 +91,15 @@ def test_neighbouring_seeds_repeat_no_sample_and_one_seed_repeats_them_all(sampl
     assert len(set(long)) == len(long) > 20
     sampler.sleep()
     assert ids(sample(sampler, requests[::-1])) == groups[::-1]
+
+
+def test_reading_gives_the_wanted_logprobs_whatever_was_sampled_before(sampler, wide_models):
+    sample(sampler, REQUESTS, temperature=0.5)  # which leaves the long prompt in a prefix cache
+    readings = [Reading(REQUESTS[1].prompt_ids, (1, 100, 269)), Reading((5, 6), (1,))]
+    for reading, logprobs in zip(readings, sampler.read(readings), strict=True):
+        first, *rest = reading.token_ids
+        expected = plain.scores(plain.load(wide_models()), [first], rest)[0].detach()
+        np.testing.assert_allclose(logprobs, expected[np.array(reading.positions) - 1], atol=5e-4)
 
 
 def test_a_batch_left_unfinished_does_not_leak_into_the_next(sampler):

@@ -5,7 +5,7 @@ is aligned at the bottom right. No mask ever spans the batch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from grpo.learning.packing import Branch
 from grpo.models import LayerAttention
 
 QUERY_BLOCK = 256
+KEYS_AT_ONCE = 2**16
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From query, key and value, each [nodes, heads, head size], to an output shaped as the query."""
@@ -36,7 +37,18 @@ def in_layers(attend: Attend) -> LayerAttention:
 
 
 def flash_attention(branches: Sequence[Branch]) -> Attend:
+    """Each branch has its own copy of its keys, so a tree with very many takes several calls."""
+    totals = accumulate(len(branch.path) for branch in branches)
+    batches = groupby(branches, key=lambda _: next(totals) // KEYS_AT_ONCE)
+    calls = [_flash_call(list(batch)) for _, batch in batches]
+    if len(calls) == 1:
+        return calls[0]
+    return lambda *inputs: torch.cat([call(*inputs) for call in calls])
+
+
+def _flash_call(branches: Sequence[Branch]) -> Attend:
     """One call of torch's variable-length flash kernel, with each branch as a sequence."""
+    nodes = slice(branches[0].nodes.start, branches[-1].nodes.stop)
     paths = torch.cat([branch.path for branch in branches])
     query_lengths = [branch.nodes.stop - branch.nodes.start for branch in branches]
     key_lengths = [len(branch.path) for branch in branches]
@@ -50,7 +62,7 @@ def flash_attention(branches: Sequence[Branch]) -> Attend:
         group = query.shape[1] // key.shape[1]
         key, value = (x[paths].repeat_interleave(group, dim=1) for x in (key, value))
         return varlen_attn(
-            query.contiguous(),
+            query[nodes].contiguous(),
             key,
             value,
             offsets[0],

@@ -27,6 +27,14 @@ class Example(Protocol):
     def response_ids(self) -> TokenIds: ...
 
 
+@dataclass(frozen=True, slots=True)
+class Demonstration:
+    """The plainest example."""
+
+    prompt_ids: TokenIds
+    response_ids: TokenIds
+
+
 @dataclass(frozen=True)
 class Branch:
     """Consecutive nodes, each the child of the one before."""
@@ -56,10 +64,16 @@ class _Entry:
 
 
 def pack(
-    examples: Sequence[Example], budget: int, device: torch.device, rank: int = 0, ranks: int = 1
+    examples: Sequence[Example],
+    budget: int,
+    device: torch.device,
+    rank: int = 0,
+    ranks: int = 1,
+    slack: float = 1.0,
 ) -> Iterator[Tree]:
     """One rank's trees, of at most `budget` nodes. A longer sequence gets a tree to itself.
 
+    Those that are mostly the same as it join it, while the tree is at most `slack` times as large.
     Sharded ranks move in step, so each gets as many trees, and a round's are alike in size.
     """
     inputs = [(*example.prompt_ids, *example.response_ids)[:-1] for example in examples]
@@ -68,14 +82,16 @@ def pack(
         tokens = np.array(inputs[index], dtype=np.int64)
         shared = _common_prefix(entries[-1].inputs, tokens) if entries else 0
         entries.append(_Entry(index, tokens, shared))
-    trees = _split(entries, budget)
+    trees = _split(entries, budget, slack)
     rounds = math.ceil(len(trees) / ranks)
     if ranks > 1:
         # The smallest budget that needs no more rounds leaves the fewest ranks idle.
         least = bisect_left(
-            range(budget), True, key=lambda smaller: len(_split(entries, smaller)) <= rounds * ranks
+            range(budget),
+            True,
+            key=lambda smaller: len(_split(entries, smaller, slack)) <= rounds * ranks,
         )
-        trees = sorted(_split(entries, least), key=_nodes, reverse=True)
+        trees = sorted(_split(entries, least, slack), key=_nodes, reverse=True)
     for place in range(rank, rounds * ranks, ranks):
         yield _grow(trees[place], examples, device) if place < len(trees) else filler(device)
 
@@ -86,17 +102,34 @@ def filler(device: torch.device) -> Tree:
     return Tree([], [Branch(slice(0, 1), zero)], zero, zero, zero, zero, zero)
 
 
-def _split(entries: Sequence[_Entry], budget: int) -> list[list[_Entry]]:
+def _split(entries: Sequence[_Entry], budget: int, slack: float) -> list[list[_Entry]]:
     trees: list[list[_Entry]] = []
     nodes = 0
-    for entry in entries:
-        nodes += len(entry.inputs) - entry.shared
+    for first, *rest in _families(entries, budget, slack):
+        nodes += _nodes([first, *rest])
         if trees and nodes <= budget:
-            trees[-1].append(entry)
+            trees[-1] += [first, *rest]
         else:
-            trees.append([replace(entry, shared=0)])
-            nodes = len(entry.inputs)
+            trees.append([replace(first, shared=0), *rest])
+            nodes = _nodes(trees[-1])
     return trees
+
+
+def _families(entries: Sequence[_Entry], budget: int, slack: float) -> list[list[_Entry]]:
+    """Runs of entries that share half their tokens, and would cost much more in separate trees."""
+    families: list[list[_Entry]] = []
+    nodes = longest = previous = 0
+    for entry in entries:
+        length = len(entry.inputs)
+        nodes, longest = nodes + length - entry.shared, max(longest, length)
+        alike = families and 2 * entry.shared >= min(length, previous)
+        if alike and nodes <= max(budget, slack * longest):
+            families[-1].append(entry)
+        else:
+            families.append([entry])
+            nodes = longest = length
+        previous = length
+    return families
 
 
 def _nodes(entries: Sequence[_Entry]) -> int:

@@ -17,6 +17,13 @@ class LoraSettings(Settings):
     """An adapter's output is scaled by alpha / rank."""
 
 
+class CheckpointSettings(Settings):
+    checkpoint_every: PositiveInt = 10
+    """Steps between checkpoints. The last step always has one."""
+    keep_checkpoints: PositiveInt = 1
+    """How many of the newest checkpoints stay on disk."""
+
+
 class LearnerSettings(Settings):
     lr: NonNegativeFloat = 1e-6
     """AdamW's peak learning rate."""

@@ -42,6 +42,12 @@ class KeyValueCache:
                 layer[:, target] = layer[:, source]
 
 
+def causal_attention(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    # Expanded by hand: in fp32, CUDA has no linear-memory kernel for grouped heads.
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    return scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2)
+
+
 class Prefill:
     """Attention over one prompt, whose keys and values go to every row that continues it."""
 
@@ -50,9 +56,7 @@ class Prefill:
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self.cache.layers[layer][:, self.rows, :, : key.shape[2]] = torch.stack([key, value])
-        # Expanded by hand: in fp32, CUDA has no linear-memory kernel for grouped heads.
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        return scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2)
+        return causal_attention(layer, query, key, value)
 
 
 class Decode:

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from grpo.core import TokenIds
-from grpo.models import OWN_ATTENTION, load_model
+from grpo.core import PerToken, TokenIds
+from grpo.models import OWN_ATTENTION, LayerAttention, load_model
 from grpo.plans import EnginePlan
-from grpo.sampling.cache import Decode, KeyValueCache, Prefill, capacity_for
+from grpo.sampling.cache import Decode, KeyValueCache, Prefill, capacity_for, causal_attention
 from grpo.sampling.draw import draw_tokens
-from grpo.sampling.protocol import Completion, Request
+from grpo.sampling.protocol import Completion, Reading, Request
 
 MAX_ROWS = 256  # bounds the rows x vocabulary scratch of a decode step
 # Not cuDNN, which builds a plan for each new shape: ours change whenever a response ends.
@@ -81,6 +81,16 @@ class EmbeddedSampler:
                 if ended[row.index] == row.request.samples:
                     yield row.index, [self._completion(each) for each in groups[row.index]]
 
+    @torch.inference_mode()
+    def read(self, readings: Sequence[Reading]) -> list[PerToken]:
+        results = []
+        for reading in readings:
+            ids, wanted = self._tensor(reading.token_ids), self._tensor(reading.positions)
+            states = self._states(ids[None], self._tensor([range(len(ids))]), causal_attention)
+            logprobs = self.model.lm_head(states[0, wanted - 1]).float().log_softmax(-1)
+            results.append(logprobs.gather(1, ids[wanted, None])[:, 0].cpu().numpy())
+        return results
+
     def _merged(self, adapters: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Each time from a host copy of the first weights: merging in place would drift."""
         assert self.adapter
@@ -135,21 +145,23 @@ class EmbeddedSampler:
             count = len(list(sharing))
             attend = Prefill(cache, slice(len(states), len(states) + count))
             positions = self._tensor([list(range(len(context)))])
-            states += [self._last_state(self._tensor([context]), positions, attend).clone()] * count
+            states += [
+                self._states(self._tensor([context]), positions, attend)[:, -1].clone()
+            ] * count
         return self.model.lm_head(torch.cat(states))
 
     def _decode(self, rows: list[_Row], cache: KeyValueCache) -> Tensor:
         tokens = self._tensor([[row.tokens[-1]] for row in rows])
         positions = self._tensor([[row.length - 1] for row in rows])
-        state = self._last_state(tokens, positions, Decode(cache, positions[:, 0]))
+        state = self._states(tokens, positions, Decode(cache, positions[:, 0]))[:, -1]
         return self.model.lm_head(state)
 
-    def _last_state(self, tokens: Tensor, positions: Tensor, attend: Prefill | Decode) -> Tensor:
+    def _states(self, tokens: Tensor, positions: Tensor, attend: LayerAttention) -> Tensor:
         with sdpa_kernel(_ANY_SHAPE_KERNELS):
             output = self.model.model(
                 tokens, position_ids=positions, use_cache=False, attend=attend
             )
-        return output.last_hidden_state[:, -1]
+        return output.last_hidden_state
 
     def _extend(self, rows: list[_Row], logits: Tensor, temperature: float, top_p: float) -> None:
         uniforms = self._tensor([row.random.random() for row in rows], torch.float64)

@@ -29,11 +29,21 @@ class Completion:
     """Of the weights that sampled it: 0 for the model as it was opened."""
 
 
+@dataclass(frozen=True, slots=True)
+class Reading:
+    token_ids: TokenIds
+    positions: tuple[int, ...]
+    """Of the tokens whose log-probabilities are wanted. The first token has none."""
+
+
 class Sampler(Protocol):
     def sample(
         self, requests: Sequence[Request], temperature: float, top_p: float = 1.0
     ) -> Iterator[tuple[int, list[Completion]]]:
         """Yield each request's index and completions as soon as its last one ends."""
+
+    def read(self, readings: Sequence[Reading]) -> list[PerToken]:
+        """The wanted log-probabilities, at temperature 1, from one prefill of each sequence."""
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]], version: int) -> None:
         """Replace the model's weights, or its adapter's, taking one tensor at a time."""

@@ -3,8 +3,9 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
+from grpo.core import PerToken, TokenIds
 from grpo.plans import VLLM_ADAPTER_RANKS, EnginePlan
 from grpo.processes import die_with_parent
 from grpo.sampling.bucket import Bucket
-from grpo.sampling.protocol import Completion, Request
+from grpo.sampling.protocol import Completion, Reading, Request
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -36,7 +38,7 @@ class Engine:
                 segment.unlink()
         self.version = 0
         self.asleep: set[str] = set()
-        self.running: set[str] = set()
+        self.running: dict[str, Callable[[Any], Any]] = {}  # each with what reads its output
         self.groups: dict[int, list[Any]] = {}
         self.adapter: LoRARequest | None = None
         self.adapter_weights: dict[str, Tensor] = {}
@@ -61,20 +63,27 @@ class Engine:
                     detokenize=False,
                     output_kind=RequestOutputKind.FINAL_ONLY,
                 )
-                name, prompt = f"{index}/{sample}", {"prompt_token_ids": list(request.prompt_ids)}
-                self.core.add_request(name, prompt, parameters, lora_request=self.adapter)
-                self.running.add(name)
+                self._add(f"{index}/{sample}", request.prompt_ids, parameters, self._completion)
+
+    def start_reading(self, readings: Sequence[tuple[int, Reading]]) -> None:
+        self.core.collective_rpc("grpo_set_temperature", args=(1.0,))
+        for index, reading in readings:
+            self.groups[index] = [None]
+            # The one token comes from the prefill itself, and is not looked at.
+            parameters = SamplingParams(
+                max_tokens=1, temperature=0, prompt_logprobs=0, flat_logprobs=True, detokenize=False
+            )
+            self._add(f"{index}/0", reading.token_ids, parameters, partial(_logprobs_of, reading))
 
     def is_busy(self) -> bool:
         return bool(self.running)
 
-    def step(self) -> Iterator[tuple[int, list[Completion]]]:
+    def step(self) -> Iterator[tuple[int, list[Any]]]:
         """Decode one token of each response, and yield the groups that are now whole."""
         for output in self.core.step():
-            self.running.remove(output.request_id)
             index, sample = map(int, output.request_id.split("/"))
-            self.groups[index][sample] = self._completion(output.outputs[0])
-            if all(self.groups[index]):
+            self.groups[index][sample] = self.running.pop(output.request_id)(output)
+            if all(result is not None for result in self.groups[index]):
                 yield index, self.groups.pop(index)
 
     def load(self, bucket: Bucket) -> None:
@@ -103,12 +112,18 @@ class Engine:
             self.core.wake_up(sorted(waking))
             self.asleep -= waking
 
+    def _add(self, name: str, ids: TokenIds, parameters: Any, result: Callable[[Any], Any]) -> None:
+        prompt = {"prompt_token_ids": list(ids)}
+        self.core.add_request(name, prompt, parameters, lora_request=self.adapter)
+        self.running[name] = result
+
     def _abandon_requests(self) -> None:
         if self.running:
             self.core.abort_request(list(self.running))
-        self.running, self.groups = set(), {}
+        self.running, self.groups = {}, {}
 
-    def _completion(self, output: Any) -> Completion:
+    def _completion(self, finished: Any) -> Completion:
+        (output,) = finished.outputs
         ids = tuple(output.token_ids)
         logprobs = np.fromiter(output.logprobs.logprobs, np.float32)
         if len(logprobs) != len(ids) or output.finish_reason not in ("stop", "length"):
@@ -135,6 +150,11 @@ class Engine:
             self.adapter = LoRARequest(f"policy-{number}", number, folder)
             self.core.add_lora(self.adapter)
         self.adapter_weights = {}
+
+
+def _logprobs_of(reading: Reading, finished: Any) -> PerToken:
+    wanted = (finished.prompt_logprobs[at][reading.token_ids[at]] for at in reading.positions)
+    return np.array([each.logprob for each in wanted], np.float32)
 
 
 def options(plan: EnginePlan, device_type: str) -> dict[str, Any]:

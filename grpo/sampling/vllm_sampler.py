@@ -18,11 +18,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from grpo.core import PerToken
 from grpo.errors import RunError
 from grpo.plans import EnginePlan
 from grpo.processes import import_path, python_module
 from grpo.sampling.bucket import SharedMemory
-from grpo.sampling.protocol import Completion, Request
+from grpo.sampling.protocol import Completion, Reading, Request
 
 _LOG_LINES = 25
 # An engine is no rank of the run. The allocator's expandable segments would break its sleep.
@@ -74,16 +75,11 @@ class VLLMSampler:
     def sample(
         self, requests: Sequence[Request], temperature: float, top_p: float = 1.0
     ) -> Iterator[tuple[int, list[Completion]]]:
-        self._wake("weights", "kv_cache")
-        numbered = list(enumerate(requests))
-        for place, engine in enumerate(self._engines):
-            engine.send("start", numbered[place :: len(self._engines)], temperature, top_p)
-        unfinished = len(requests)
-        while unfinished:
-            for engine in cast(list[_Process], wait(cast(Any, self._engines))):
-                if finished := engine.receive():
-                    unfinished -= 1
-                    yield finished
+        return self._run("start", requests, temperature, top_p)
+
+    def read(self, readings: Sequence[Reading]) -> list[PerToken]:
+        finished = dict(self._run("start_reading", readings))
+        return [finished[index][0] for index in range(len(readings))]
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         if not self._engines:
@@ -102,6 +98,18 @@ class VLLMSampler:
         for engine in self._engines:
             engine.stop()
         self._memory.close()
+
+    def _run(self, method: str, work: Sequence[Any], *arguments: Any) -> Iterator[tuple[int, Any]]:
+        self._wake("weights", "kv_cache")
+        numbered = list(enumerate(work))
+        for place, engine in enumerate(self._engines):
+            engine.send(method, numbered[place :: len(self._engines)], *arguments)
+        unfinished = len(work)
+        while unfinished:
+            for engine in cast(list[_Process], wait(cast(Any, self._engines))):
+                if finished := engine.receive():
+                    unfinished -= 1
+                    yield finished
 
     def _wake(self, *parts: str) -> None:
         torch.cuda.empty_cache()  # what the learner has freed is still held by this process

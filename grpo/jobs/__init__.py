@@ -1,0 +1,1 @@
+"""The reflection model's life: sample, label, distil, and revise without training."""

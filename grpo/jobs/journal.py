@@ -1,0 +1,85 @@
+"""A JSON Lines file that grows a batch at a time, so that a stopped job goes on where it was."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from grpo.atomic import flush, replace_text
+from grpo.console import console, progress_bar, say
+from grpo.errors import UserError
+from grpo.ranks import Ranks
+from grpo.stored import FORMAT_VERSION, differences, read_versioned, refuse_other_run
+
+T = TypeVar("T")
+Row = dict[str, Any]
+Work = Callable[[int, Sequence[T]], Iterable[Row]]
+"""From a batch of items, and the number of those before it, to their rows."""
+
+
+class Journal:
+    """Beside `name.jsonl`, `name.settings.json` says what it was made with."""
+
+    def __init__(self, path: Path, settings: Mapping[str, Any], ranks: Ranks) -> None:
+        self.path, self.settings, self.ranks = path, dict(settings), ranks
+        self._record = path.with_suffix(".settings.json")
+        if path.exists() and path.stat().st_size:
+            if not self._record.exists():
+                raise UserError(f"{path} would be overwritten: choose another output_dir")
+            before = read_versioned(self._record)["settings"]
+            refuse_other_run(path, differences(before, self.settings))
+
+    def __iter__(self) -> Iterator[Row]:
+        with self.path.open(encoding="utf-8") as file:
+            for number, line in enumerate(file, start=1):
+                try:
+                    yield json.loads(line)
+                except ValueError as error:
+                    raise UserError(f"{self.path}, line {number} is damaged: {error}") from None
+
+    def fill(
+        self,
+        items: Iterable[T],
+        total: int,
+        worker: AbstractContextManager[Work[T]],
+        *,
+        batch: int,
+        rows_each: int = 1,
+    ) -> None:
+        """Add the rows that are missing. `worker` is entered only if there are any."""
+        done = self.ranks.gather(self._take_up(rows_each) if self.ranks.is_main else 0)[0]
+        if not self._record.exists():
+            raise UserError(f"{self.path.parent} must be on a disk that all the nodes share")
+        if done >= total:
+            say(f"{self.path} is complete")
+            return
+        remaining = islice(items, done, None)
+        with worker as work, progress_bar(self.path.stem, total, done) as bar:
+            while some := list(islice(remaining, batch)):
+                lines = "".join(json.dumps(row) + "\n" for row in work(done, some))
+                if self.ranks.is_main:
+                    with self.path.open("a", encoding="utf-8") as file:
+                        file.write(lines)
+                    flush(self.path)
+                done += len(some)
+                bar.advance(len(some))
+                if not console.is_terminal:
+                    say(f"{self.path.name}  {done:,}/{total:,}  {bar.time_left()}")
+        self.ranks.wait_for_all()
+        say(f"Wrote {self.path}")
+
+    def _take_up(self, rows_each: int) -> int:
+        """Drop the rows of an item that was half written, and count the items that remain."""
+        record = {"format": FORMAT_VERSION, "settings": self.settings}
+        replace_text(self._record, json.dumps(record, indent=2) + "\n")
+        self.path.touch()
+        done = whole = size = 0
+        with self.path.open("r+b") as file:
+            for number, line in enumerate(file, start=1):
+                size += len(line)
+                if number % rows_each == 0 and line.endswith(b"\n"):
+                    done, whole = done + 1, size
+            file.truncate(whole)
+        return done

@@ -1,0 +1,202 @@
+"""`grpo sample` and `grpo label`. Their models take turns, so each has the devices to itself."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from pathlib import Path
+
+from grpo.config import TraceConfig
+from grpo.console import say, show_messages
+from grpo.core import Problem
+from grpo.data.grading import Grader
+from grpo.data.order import fingerprint
+from grpo.data.sources import load_problems
+from grpo.errors import UserError
+from grpo.hardware import tune_process
+from grpo.jobs.journal import Journal, Row, Work
+from grpo.jobs.traces import as_if_sampled, from_row, supplied_response, trace_rows
+from grpo.learning.scorer import Scorer, frozen_network
+from grpo.learning.settings import LearnerSettings
+from grpo.lifeline import lifeline
+from grpo.machine import Machine
+from grpo.memory import MemoryPlan, Role, plan_memory
+from grpo.placement import Wanted
+from grpo.processes import die_with_launcher
+from grpo.ranks import Ranks
+from grpo.revision.chunks import Chunker, Trace
+from grpo.revision.cuts import RESULT
+from grpo.revision.detectors import check_detector, open_detector, wanted_engines
+from grpo.revision.labels import label_row, read_labels
+from grpo.rollouts import grade_groups, open_chat, sample_groups
+from grpo.sampling.engines import Engines, open_engines
+from grpo.stored import lock_folder
+from grpo.watchdog import Watchdog
+
+_SAMPLING = {"group_size", "max_tokens", "temperature", "top_p"}
+_LABELLING = {"detector", "model", "gold", "min_chunk", "max_chunk"}
+
+
+def plan_sampling(config: TraceConfig, machine: Machine, context: int) -> MemoryPlan:
+    rollout = config.rollout
+    wanted = Wanted(config.model, rollout, context, rollout.prompts_per_step, rollout.group_size)
+    return _plan(config, machine, context, [wanted], role=None)
+
+
+def plan_labelling(config: TraceConfig, machine: Machine, context: int) -> MemoryPlan:
+    wanted = wanted_engines(config.revision, config.traces_at_once)
+    return _plan(config, machine, context, wanted, role=None if wanted else "score")
+
+
+def _plan(
+    config: TraceConfig, machine: Machine, context: int, engines: list[Wanted], role: Role
+) -> MemoryPlan:
+    settings = LearnerSettings(precision=config.precision)
+    return plan_memory(
+        machine,
+        config.model,
+        settings,
+        context=context,
+        reference=False,
+        engines=engines,
+        role=role,
+    )
+
+
+class Labelling:
+    """Traces of a model in `traces.jsonl`, and what a detector makes of them in `labels.jsonl`."""
+
+    def __init__(self, config: TraceConfig) -> None:
+        show_messages()
+        die_with_launcher()
+        self.config, self.ranks, self.watchdog = config, Ranks.from_launcher(), Watchdog()
+        self.machine, self.folder = Machine.here(self.ranks), Path(config.output_dir).expanduser()
+        self.chat = open_chat(config.model, config.data)
+        made_with = config.model_dump(mode="json", include={"model", "seed", "data", "precision"})
+        if config.traces:
+            supplied = config.data.model_copy(update={"source": config.traces})
+            self.problems, self.rows_each = load_problems(supplied), 1
+            digest, self.context = hashlib.sha256(), 0
+            for problem in self.problems:
+                digest.update(ascii(supplied_response(problem)).encode())
+                group = as_if_sampled(problem, self.chat)
+                tokens = len(group.prompt.ids) + len(group.completions[0].token_ids)
+                self.context = max(self.context, tokens)
+            made_with["responses"] = digest.hexdigest()[:16]
+        else:
+            self.problems, prompt_tokens = self.chat.usable(load_problems(config.data))
+            self.rows_each = config.rollout.group_size
+            self.context = prompt_tokens + config.rollout.max_tokens
+            made_with["rollout"] = config.rollout.model_dump(include=_SAMPLING)
+        self.context = min(self.context + config.revision.finish_tokens + 64, self.chat.context)
+        self.count = len(self.problems) * self.rows_each
+        self.made_with = made_with | {"problems": fingerprint(self.problems)}
+        self.chunker = Chunker(self.chat, config.revision)
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        with self.watchdog, lifeline(self.ranks, self.watchdog):
+            self.ranks.check_agreed(self.config.model_dump() | self.made_with)
+            with self.ranks.led(lock_folder(self.folder)):
+                tune_process(self.ranks.device, self.ranks.local_count)
+                yield
+
+    def sample(self) -> Journal:
+        traces = self.journal("traces")
+        batch = self.config.traces_at_once // self.rows_each
+        total, worker = len(self.problems), self._sampler()
+        traces.fill(self.problems, total, worker, batch=batch, rows_each=self.rows_each)
+        return traces
+
+    def label(self) -> tuple[Journal, Journal]:
+        """The traces and their labels, row for row."""
+        if self.config.revision.cut == "fixed":
+            raise UserError("revision.cut=fixed asks no detector, so there is nothing to label")
+        check_detector(self.config.revision)
+        plan = plan_labelling(self.config, self.machine, self.context).checked("labelling")
+        labels = self.journal("labels", _LABELLING)
+        traces = self.sample()
+        labels.fill(traces, self.count, self._labeller(plan), batch=self.config.traces_at_once)
+        say(_summary(labels.path))
+        return traces, labels
+
+    def journal(self, name: str, revision_keys: set[str] | None = None) -> Journal:
+        """A file of this job, which depends on the traces and on those `revision` settings."""
+        keys = revision_keys and revision_keys | _LABELLING
+        own = {"revision": self.config.revision.model_dump(include=keys)} if keys else {}
+        return Journal(self.folder / f"{name}.jsonl", self.made_with | own, self.ranks)
+
+    def chunked(self, row: Row) -> Trace:
+        return self.chunker(*from_row(row, self.chat))
+
+    @contextmanager
+    def policy(self) -> Iterator[Engines]:
+        plan = plan_sampling(self.config, self.machine, self.context).checked("sampling")
+        say(str(plan))
+        with open_engines(
+            plan.engines[0], self.chat.end_ids, self.ranks, self.watchdog.trip
+        ) as own:
+            yield own
+
+    @contextmanager
+    def _sampler(self) -> Iterator[Work[Problem]]:
+        config, chat = self.config, self.chat
+        with Grader() as grader, nullcontext() if config.traces else self.policy() as engines:
+
+            def work(done: int, problems: Sequence[Problem]) -> list[Row]:
+                if engines:
+                    sampled = sample_groups(
+                        engines, chat, problems, config.rollout, run_seed=config.seed, drawn=done
+                    )
+                else:
+                    sampled = [as_if_sampled(problem, chat) for problem in problems]
+                groups = grade_groups(grader, chat, sampled, self.ranks)
+                return [row for group in groups for row in trace_rows(group)]
+
+            yield work
+
+    @contextmanager
+    def _labeller(self, plan: MemoryPlan) -> Iterator[Work[Row]]:
+        config, ranks = self.config, self.ranks
+        say(str(plan))
+
+        @cache
+        def scorer() -> Scorer:
+            network = frozen_network(config.model, plan.learner, config.rollout.temperature)
+            return Scorer(network.to(ranks.device), plan.learner, ranks)
+
+        with open_detector(
+            config.revision,
+            plan.engines,
+            self.chat,
+            lambda probes: scorer().score(probes),
+            ranks,
+            self.watchdog.trip,
+        ) as detector:
+
+            def work(done: int, rows: Sequence[Row]) -> Iterator[Row]:
+                traces = [self.chunked(row) for row in rows]
+                return map(label_row, traces, detector(traces))
+
+            yield work
+
+
+def _summary(labels: Path) -> str:
+    counts: Counter[str] = Counter()
+    for each in read_labels(labels):
+        results = int((each.probabilities >= RESULT).sum())
+        counts.update(traces=1, found=results > 0, replies=each.replies, unparsed=each.unparsed)
+        counts.update(chunks=len(each.chunks), results=results)
+        counts.update(unknown=sum(chunk.p is None for chunk in each.chunks))
+    lines = [
+        f"{counts['found']:,} of {counts['traces']:,} traces have a result. "
+        f"Of {counts['chunks']:,} chunks, {counts['results']:,} state it, "
+        f"and {counts['unknown']:,} have no label."
+    ]
+    if counts["replies"]:
+        lines.append(
+            f"{counts['unparsed']:,} of the teacher's {counts['replies']:,} replies "
+            f"({counts['unparsed'] / counts['replies']:.0%}) could not be read."
+        )
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""A paper's whole recipe as one command."""

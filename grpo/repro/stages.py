@@ -1,0 +1,123 @@
+"""Stages that are listed first, run in order, and skipped once done with the same settings."""
+
+import json
+import os
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from grpo.atomic import replace_text
+from grpo.config import Recipe
+from grpo.console import say
+from grpo.errors import RunError, UserError
+from grpo.machine import GB, Machine
+from grpo.memory import MemoryPlan
+from grpo.processes import die_with_parent, import_path, python_module
+from grpo.ranks import Ranks
+from grpo.stored import FORMAT_VERSION, lock_folder, read_versioned
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    about: str
+    run: Callable[[], None]
+    result: Path | None = None
+    """Without one, the stage is quick and always runs."""
+    settings: Any = None
+    plan: Callable[[Machine], MemoryPlan] | None = None
+    sampling_gpus: int = 0
+
+
+def run_stages(folder: Path, stages: Sequence[Stage], dry_run: bool) -> None:
+    if Ranks.from_launcher().count > 1:
+        raise UserError("this command launches its own ranks: start it without a launcher")
+    waiting = _still_to_do(folder, stages)
+    for number, stage in enumerate(stages, start=1):
+        state = "to do" if stage in waiting else "done"
+        print(
+            f"{number}. {stage.name:<11}{state:<7}{_hardware(stage):<31}{stage.about}", flush=True
+        )
+    if dry_run:
+        return
+    for stage in waiting:
+        if stage.plan:
+            stage.plan(Machine.here(ranks_here(stage.sampling_gpus))).checked(
+                f"the stage {stage.name}"
+            )
+    with lock_folder(folder):
+        for stage in waiting:
+            say(f"\n{stages.index(stage) + 1}/{len(stages)} {stage.name}: {stage.about}", "bold")
+            started = time.monotonic()
+            stage.run()
+            if stage.result:
+                seconds = round(time.monotonic() - started)
+                record = {"format": FORMAT_VERSION, "settings": stage.settings, "seconds": seconds}
+                replace_text(_record(folder, stage), json.dumps(record, indent=2) + "\n")
+                say(f"{stage.name} took {timedelta(seconds=seconds)}")
+
+
+def ranks_here(sampling_gpus: int) -> Ranks:
+    """One for each GPU that no engine has to itself."""
+    count = max(1, Machine.here(Ranks()).gpus - sampling_gpus)
+    return Ranks(count=count, local_count=count)
+
+
+def run_command(command: str, config: Recipe, sampling_gpus: int = 0) -> None:
+    """In processes of its own, which leave the devices empty for the next stage."""
+    file = Path(f"{config.output_dir}.yaml")
+    replace_text(file, config.to_yaml())
+    program = python_module("grpo")
+    if (ranks := ranks_here(sampling_gpus).count) > 1:
+        launch = ["--standalone", f"--nproc-per-node={ranks}", "--module", "grpo"]
+        program = [*python_module("torch.distributed.run"), *launch]
+    code = subprocess.run(
+        [*program, command, "--config", str(file)],
+        env=os.environ | {"PYTHONPATH": import_path()},
+        preexec_fn=die_with_parent,
+    ).returncode
+    if code:
+        error = UserError if code == 2 else RunError
+        raise error(
+            f"`grpo {command} --config {file}` stopped. The same command goes on from there"
+        )
+
+
+def _still_to_do(folder: Path, stages: Sequence[Stage]) -> list[Stage]:
+    """Those after a changed stage run too. Each finds its work done, or refuses to mix in more."""
+    waiting: list[Stage] = []
+    for stage in stages:
+        record = _record(folder, stage)
+        done = stage.result and stage.result.exists() and record.exists()
+        stale = any(earlier.result for earlier in waiting)
+        if stale or not done or read_versioned(record)["settings"] != stage.settings:
+            waiting.append(stage)
+    return waiting
+
+
+def _record(folder: Path, stage: Stage) -> Path:
+    return folder / "stages" / f"{stage.name}.json"
+
+
+def _hardware(stage: Stage) -> str:
+    if not stage.plan:
+        return "any machine"
+    with suppress(UserError):
+        plan = stage.plan(Machine.here(Ranks()))
+        if plan.fits and not plan.machine.gpus and (size := _least_bytes(plan)) < 8 * GB:
+            return f"a CPU with {max(1, size / GB):.0f} GB, or a GPU"
+    for gpus in range(1, 9):
+        with suppress(UserError):
+            if stage.plan(Machine.described(f"{gpus}x80", stage.sampling_gpus)).fits:
+                return f"{gpus} x 80 GB GPU"
+    return "more than 8 x 80 GB GPU"
+
+
+def _least_bytes(plan: MemoryPlan) -> int:
+    """Without the caches, which take what there is."""
+    return max(sum(phase.uses.values()) - phase.uses.get("cache", 0) for phase in plan.phases)

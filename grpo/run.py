@@ -1,0 +1,63 @@
+"""What training and distillation share: ranks in one run folder, with its checkpoints and model."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpo.config import Config, DistillConfig
+from grpo.console import say
+from grpo.learning import checkpoint
+from grpo.learning.learner import Learner
+from grpo.lifeline import lifeline
+from grpo.memory import MemoryPlan
+from grpo.ranks import Ranks
+from grpo.run_folder import Position, RunFolder
+from grpo.watchdog import Watchdog
+
+
+@dataclass(frozen=True)
+class Run:
+    ranks: Ranks
+    folder: RunFolder
+    steps: int
+    start: Position
+    finished: bool
+    watchdog: Watchdog
+
+    def resume(self, learner: Learner) -> None:
+        if self.start.step:
+            say(f"Resuming after step {self.start.step}")
+            checkpoint.load(learner.optimizer, self.folder.checkpoint_at(self.start))
+
+    def checkpoint_if_due(self, learner: Learner, position: Position) -> None:
+        every = self.folder.config.train.checkpoint_every
+        if position.step % every == 0 or position.step == self.steps:
+            with self.ranks.led(self.folder.checkpoint(position)) as destination:
+                checkpoint.save(learner.optimizer, destination, self.ranks)
+
+    @contextmanager
+    def export(self, learner: Learner, tokenizer: Any) -> Iterator[Path]:
+        """Gives the model's folder, to which the main rank may add before it takes its name."""
+        with self.ranks.led(self.folder.export(self.steps)) as destination:
+            learner.export(destination)
+            if self.ranks.is_main:
+                tokenizer.save_pretrained(destination)
+            yield destination
+        say(f"Saved the model in {self.folder.model}")
+
+
+@contextmanager
+def open_run(
+    config: Config | DistillConfig, inputs: Mapping[str, Any], steps: int, plan: MemoryPlan
+) -> Iterator[Run]:
+    ranks, folder = plan.machine.ranks, RunFolder(config, inputs)
+    with Watchdog() as watchdog, lifeline(ranks, watchdog):
+        ranks.check_agreed({**config.model_dump(), **inputs, "precision": plan.learner.dtype})
+        with ranks.led(folder.open(steps)) as position:
+            folder.join(ranks.gather(folder.run_id)[0])
+            if finished := folder.is_finished(steps):
+                say(f"The run is finished. Its model is in {folder.model}")
+            ranks.wait_for_all()  # all have read the folder before it changes
+            yield Run(ranks, folder, steps, position, finished, watchdog)

@@ -1,0 +1,67 @@
+"""From the settings to a detector, and to the engine that it needs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from grpo.core import Problem
+from grpo.data.prompts import ChatFormat
+from grpo.data.settings import DataSettings
+from grpo.learning.packing import Demonstration
+from grpo.learning.scorer import Scores
+from grpo.placement import Wanted
+from grpo.plans import EnginePlan
+from grpo.ranks import Ranks
+from grpo.revision import teacher
+from grpo.revision.detector import Detector, no_detector
+from grpo.revision.probe import Probe
+from grpo.revision.reflector import Layout, Reflector, window_of
+from grpo.revision.settings import DistillSettings, RevisionSettings
+from grpo.rollouts import open_chat
+from grpo.sampling.engines import open_engines
+from grpo.shapes import is_published, shape_of
+
+
+def wanted_engines(
+    settings: RevisionSettings, traces: int, window: int | None = None
+) -> list[Wanted]:
+    """None or one, to judge so many traces at once. A reflection model knows its own `window`."""
+    if not (settings.has_engine and settings.model):
+        return []
+    if settings.detector == "teacher":
+        context, traces = teacher.CONTEXT, 4 * traces
+    elif window or is_published(settings.model):  # it stands in for one yet to be distilled
+        context = (window or DistillSettings().window) + 1
+    else:
+        context = window_of(settings.model) + 1
+    context = min(context, shape_of(settings.model).max_position_embeddings)
+    return [Wanted(settings.model, settings, context, traces, 1, trained=False)]
+
+
+def check_detector(settings: RevisionSettings) -> None:
+    """All that can be known of its model without the weights."""
+    if settings.has_engine and settings.model:
+        if settings.detector == "model":
+            window_of(settings.model)
+        open_chat(settings.model, DataSettings()).usable([Problem("", "?", "")])
+
+
+@contextmanager
+def open_detector(
+    settings: RevisionSettings,
+    plans: Sequence[EnginePlan],
+    policy: ChatFormat,
+    score: Callable[[Sequence[Demonstration]], list[Scores]],
+    ranks: Ranks,
+    on_death: Callable[[str], None],
+) -> Iterator[Detector]:
+    """`plans` answers `wanted_engines`. Only the probe uses `score`, which is the policy's."""
+    if not plans:
+        yield no_detector if settings.cut == "fixed" else Probe(policy, score)
+        return
+    (plan,) = plans
+    chat = open_chat(plan.model, DataSettings(instruction=""))
+    with open_engines(plan, chat.end_ids, ranks, on_death) as engines:
+        if settings.detector == "teacher":
+            yield teacher.Teacher(chat, engines, settings.gold)
+        else:
+            yield Reflector(Layout(plan.model, window_of(plan.model)), engines)

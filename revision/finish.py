@@ -1,0 +1,63 @@
+"""Closing a cut response's thinking, and letting the policy write its answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from grpo.core import THINK_CLOSE, Problem, Rollout
+from grpo.data.grading import Grader
+from grpo.data.prompts import ChatFormat, Prompt
+from grpo.rollouts import SampledGroup, grade_groups
+from grpo.sampling.engines import Engines
+from grpo.sampling.protocol import Completion, Request
+from grpo.sampling.settings import RolloutSettings
+
+CLOSING = f"\n{THINK_CLOSE}\n\n**Final Answer:**\n\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    problem: Problem
+    original: Rollout
+    kept: int
+    longest: int
+    """The most tokens that the whole revision may have."""
+    seed: int
+
+
+@dataclass(frozen=True)
+class Finisher:
+    engines: Engines
+    chat: ChatFormat
+    grader: Grader
+    sampling: RolloutSettings
+    finish_tokens: int
+
+    def __call__(self, cuts: Sequence[Cut]) -> list[Rollout | None]:
+        """Each cut's graded revision, or None where there is no room for an answer."""
+        closing, requests = self.chat.encode(CLOSING), {}
+        for index, cut in enumerate(cuts):
+            start = (*cut.original.prompt_ids, *cut.original.response_ids[: cut.kept], *closing)
+            room = cut.longest - cut.kept - len(closing)
+            if (room := min(room, self.finish_tokens, self.chat.context - len(start))) > 0:
+                requests[index] = Request(start, samples=1, max_tokens=room, seed=cut.seed)
+        sampling = self.sampling
+        endings = self.engines.sample([*requests.values()], sampling.temperature, sampling.top_p)
+        joined = [
+            self._joined(cuts[index], request, ending)
+            for (index, request), (ending,) in zip(requests.items(), endings, strict=True)
+        ]
+        graded = grade_groups(self.grader, self.chat, joined, self.engines.ranks)
+        revisions = {index: each.rollouts[0] for index, each in zip(requests, graded, strict=True)}
+        return [revisions.get(index) for index in range(len(cuts))]
+
+    def _joined(self, cut: Cut, request: Request, ending: Completion) -> SampledGroup:
+        prompt_ids, sampled = cut.original.prompt_ids, cut.original.sampler_logprobs
+        start = request.prompt_ids[len(prompt_ids) :]
+        logprobs = np.full(len(start), np.nan, np.float32)  # the closing was never sampled
+        if sampled is not None:
+            logprobs[: cut.kept] = sampled[: cut.kept]
+        logprobs = np.concatenate([logprobs, ending.logprobs])
+        whole = Completion(start + ending.token_ids, logprobs, ending.truncated, ending.version)
+        return SampledGroup(cut.problem, Prompt(self.chat.decode(prompt_ids), prompt_ids), [whole])

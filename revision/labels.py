@@ -1,0 +1,67 @@
+"""A labels file: a JSON line for each trace, with each chunk's text and probability."""
+
+import math
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from grpo.data.files import read_json_lines
+from grpo.errors import UserError
+from grpo.revision.chunks import Trace
+from grpo.revision.cuts import PerChunk
+from grpo.revision.detector import Detection
+from grpo.settings import explain
+
+
+class Chunk(BaseModel):
+    text: str
+    tokens: PositiveInt
+    p: Annotated[float, Field(ge=0, le=1)] | None
+    """That it states the result; None where the detector could not tell."""
+
+
+class Labelled(BaseModel):
+    format: Literal[1] = 1
+    id: str | int = ""
+    question: str
+    chunks: list[Chunk]
+    replies: NonNegativeInt = 0
+    unparsed: NonNegativeInt = 0
+
+    @property
+    def stops(self) -> list[int]:
+        return list(accumulate(chunk.tokens for chunk in self.chunks))
+
+    @property
+    def probabilities(self) -> PerChunk:
+        return np.array([chunk.p for chunk in self.chunks], dtype=float)
+
+
+def label_row(trace: Trace, detection: Detection) -> dict[str, Any]:
+    sizes = (stop - start for start, stop in pairwise((0, *trace.stops)))
+    chunks = [
+        Chunk(text=text, tokens=size, p=None if math.isnan(p) else min(1.0, round(p, 6)))
+        for text, size, p in zip(trace.texts, sizes, detection.probabilities.tolist(), strict=True)
+    ]
+    return Labelled(
+        id=trace.problem.id,
+        question=trace.problem.question,
+        chunks=chunks,
+        replies=detection.replies,
+        unparsed=detection.unparsed,
+    ).model_dump()
+
+
+def read_labels(path: Path) -> Iterator[Labelled]:
+    for line, row in read_json_lines(path):
+        try:
+            yield Labelled(**row)
+        except ValidationError as error:
+            cause = explain(error).partition("\n")[0]
+            raise UserError(
+                f"{path}, line {line} is not as `grpo label` writes it: {cause}"
+            ) from None

@@ -1,0 +1,101 @@
+"""The reflection model: how a trace is laid out for it, and the detector that reads its labels.
+
+Each chunk is followed by a question and the word "Yes", whatever the truth. The probability that
+the model gives to that word is the chunk's label, so one prefill yields them all.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from grpo.core import Problem, TokenIds
+from grpo.data.prompts import ChatFormat
+from grpo.data.settings import DataSettings
+from grpo.errors import UserError
+from grpo.models import load_architecture
+from grpo.revision.chunks import Trace
+from grpo.revision.detector import Detection
+from grpo.rollouts import open_chat
+from grpo.sampling.engines import Engines
+from grpo.sampling.protocol import Reading
+
+# A distilled model has learnt these exact words, so changing them takes a new format.
+FORMAT_VERSION = 1
+_INSTRUCTION = (
+    "Someone's notes on this problem follow, one passage at a time. "
+    "After each passage, say whether it states the problem's final result."
+)
+_SLOT, _SEPARATOR = "\nResult? Yes", "\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """The question, and as many consecutive chunks as fit."""
+
+    prompt_ids: TokenIds
+    response_ids: TokenIds
+    slots: tuple[int, ...]
+    """Where in `response_ids` each chunk's "Yes" is."""
+
+
+class Layout:
+    def __init__(self, model: str, window: int) -> None:
+        self.chat: ChatFormat = open_chat(model, DataSettings(instruction=_INSTRUCTION))
+        self.window = min(window, self.chat.context - 1)  # vLLM wants room for one more token
+        self._slot, self._separator = self.chat.encode(_SLOT), self.chat.encode(_SEPARATOR)
+
+    def windows(self, question: str, texts: Sequence[str]) -> Iterator[Window]:
+        """A question or a chunk that is too long by itself keeps its end, where the point is."""
+        prompt = self.chat.prompt(Problem("", question, "")).ids[-self.window // 2 :]
+        room = self.window - len(prompt)
+        ids: list[int] = []
+        slots: list[int] = []
+        for text in texts:
+            passage = (*self.chat.encode(text), *self._slot, *self._separator)[-room:]
+            if len(ids) + len(passage) > room:
+                yield Window(prompt, tuple(ids), tuple(slots))
+                ids, slots = [], []
+            ids += passage
+            slots.append(len(ids) - len(self._separator) - 1)
+        if slots:
+            yield Window(prompt, tuple(ids), tuple(slots))
+
+
+@dataclass(frozen=True)
+class Reflector:
+    layout: Layout
+    engines: Engines
+
+    def __call__(self, traces: Sequence[Trace]) -> list[Detection]:
+        windows = [list(self.layout.windows(t.problem.question, t.texts)) for t in traces]
+        readings = [
+            Reading(w.prompt_ids + w.response_ids, tuple(len(w.prompt_ids) + s for s in w.slots))
+            for of_trace in windows
+            for w in of_trace
+        ]
+        logprobs = iter(self.engines.read(readings))
+        self.engines.sleep()
+        return [Detection(np.exp(np.concatenate([[], *islice(logprobs, len(w))]))) for w in windows]
+
+
+def mark_as_reflection_model(folder: Path, window: int) -> None:
+    architecture = load_architecture(str(folder))
+    architecture.reflection = {"format": FORMAT_VERSION, "window": window}
+    architecture.save_pretrained(folder)
+
+
+def window_of(model: str) -> int:
+    """The window that a reflection model was distilled with. Any other model would give noise."""
+    advice = "Make one with `grpo label` and `grpo distill`, or set revision.detector=probe."
+    try:
+        mark = getattr(load_architecture(model), "reflection", None)
+    except UserError as error:
+        raise UserError(f"revision.model: {error}\n{advice}") from error
+    if not mark:
+        raise UserError(f"revision.model={model} is not a reflection model. {advice}")
+    if mark["format"] != FORMAT_VERSION:
+        raise UserError(f"{model} has format {mark['format']}, which needs a newer concise-grpo")
+    return mark["window"]

@@ -1,0 +1,56 @@
+"""The revision stage of a training step: chunk, detect, cut, finish, grade, discard."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from grpo.core import Group
+from grpo.revision.chunks import Chunker
+from grpo.revision.cuts import cut
+from grpo.revision.detector import Detector
+from grpo.revision.finish import CLOSING, Cut, Finisher
+from grpo.revision.settings import RevisionSettings
+from grpo.rollouts import seed_of
+
+
+@dataclass(frozen=True)
+class Reviser:
+    settings: RevisionSettings
+    detector: Detector
+    finisher: Finisher
+    run_seed: int
+
+    def __call__(self, groups: Sequence[Group], drawn: int, counts: Counter[str]) -> list[Group]:
+        """Each group with its right and shorter revisions. What to log is added to `counts`."""
+        places = [(g, r) for g, group in enumerate(groups) for r in range(len(group.rollouts))]
+        chunker = Chunker(self.finisher.chat, self.settings)
+        traces = [chunker(groups[g].problem, groups[g].rollouts[r]) for g, r in places]
+        detections = self.detector(traces)
+        cuts = {
+            (g, r): Cut(
+                trace.problem,
+                trace.rollout,
+                kept,
+                longest=len(trace.rollout.response_ids),
+                seed=seed_of(self.run_seed, drawn + g, stream=1 + r),
+            )
+            for (g, r), trace, detection in zip(places, traces, detections, strict=True)
+            if (kept := cut(trace.stops, detection.probabilities, self.settings))
+        }
+
+        counts.update(revised=0, discarded=0, tokens_saved=0, sampled_tokens=0)
+        counts["unparsed"] += sum(detection.unparsed for detection in detections)
+        rollouts = [list(group.rollouts) for group in groups]
+        closing = len(self.finisher.chat.encode(CLOSING))
+        for ((g, r), made), revision in zip(
+            cuts.items(), self.finisher([*cuts.values()]), strict=True
+        ):
+            saved = made.longest - len(revision.response_ids) if revision else 0
+            if revision:
+                counts["sampled_tokens"] += len(revision.response_ids) - made.kept - closing
+            if revision and revision.correct and saved > 0:
+                rollouts[g].append(replace(revision, revised_from=r))
+                counts.update(revised=1, tokens_saved=saved)
+            else:
+                counts["discarded"] += 1
+        return [Group(g.problem, tuple(each)) for g, each in zip(groups, rollouts, strict=True)]
