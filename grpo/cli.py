@@ -10,6 +10,7 @@ from typing import Any
 
 from grpo.console import complain, say, show_messages
 from grpo.errors import RunError, UserError
+from grpo.processes import exit_at_once, one_of_several_ranks, under_launcher
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,8 +21,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)} (a setting is written key=value)")
     arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
     show_messages()
-    try:
+    if not (arguments.shared and under_launcher()):
+        return _status_of(arguments.run, arguments)
+    status = _status_of(_on_every_rank, arguments)
+    if one_of_several_ranks():  # the threads of torch's process groups can abort an orderly exit
+        exit_at_once(status)
+    return status
+
+
+def _on_every_rank(arguments: Namespace) -> None:
+    """From the first line, so that a mistake on one node does not leave the others waiting."""
+    from grpo.lifeline import together
+    from grpo.ranks import Ranks
+
+    with together(Ranks.from_launcher()):
         arguments.run(arguments)
+
+
+def _status_of(run: Callable[[Namespace], None], arguments: Namespace) -> int:
+    try:
+        run(arguments)
         sys.stdout.flush()
     except UserError as error:
         complain(str(error))
@@ -44,7 +63,7 @@ def _parser() -> ArgumentParser:
 
     def command(name: str, run: Callable[[Namespace], None]) -> ArgumentParser:
         subparser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
-        subparser.set_defaults(run=run)
+        subparser.set_defaults(run=run, shared=run in (_train, _sample, _label, _distill, _revise))
         return subparser
 
     def overrides(subparser: ArgumentParser, example: str) -> None:

@@ -1,5 +1,6 @@
 """What a run would do, without loading any weights or writing any file."""
 
+from functools import partial
 from textwrap import indent
 
 from grpo.config import Config
@@ -13,13 +14,12 @@ from grpo.trainer import GRPOTrainer
 def dry_run(config: Config, gpus: str | None) -> None:
     """It is often made on a smaller machine than the run itself, so a plan need not fit."""
     ranks = Ranks.from_launcher()
-    if not ranks.is_main:
-        return
     machine = Machine.described(gpus, len(config.rollout.gpus)) if gpus else Machine.here(ranks)
-    print(config.to_yaml(), flush=True)
+    show = partial(print, flush=True) if ranks.is_main else lambda text: None
+    show(config.to_yaml())
     # First, as the papers' models need no network for it. The run itself adds its longest prompt.
     plan = plan_run(config, machine)
-    print(indent(f"The memory plan:\n{plan}\n", "# "), flush=True)
+    show(indent(f"The memory plan:\n{plan}\n", "# "))
     if not plan.fits:
         say(f"warning: {refusal(config, machine)}", "yellow")
 
@@ -27,5 +27,5 @@ def dry_run(config: Config, gpus: str | None) -> None:
     problem = trainer.problems[0]
     prompt = trainer.chat.prompt(problem)
     heading = f"# The prompt of problem {problem.id}, {len(prompt.ids)} tokens:"
-    print(printable(f"{heading}\n{prompt.text}"), flush=True)
+    show(printable(f"{heading}\n{prompt.text}"))
     say(trainer.summary())

@@ -5,25 +5,43 @@ notice for many minutes. The kernel closes a dead process's socket and probes a 
 so a rank that is merely busy is never taken for dead.
 """
 
+import atexit
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from threading import Thread
 
 from grpo.errors import RunError, UserError
+from grpo.processes import die_with_launcher, exit_at_once
 from grpo.ranks import Ranks
-from grpo.watchdog import Watchdog
+from grpo.watchdog import INTERRUPTED, Watchdog
 
 _FINISHED = "finished"
 # A machine that is silent for 15 + 5 x 5 seconds is gone.
 _PROBING = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 5}
 
 
+_current: ContextVar[Watchdog | None] = ContextVar("watchdog", default=None)
+
+
 @contextmanager
-def lifeline(ranks: Ranks, watchdog: Watchdog) -> Iterator[None]:
-    if ranks.count == 1:
-        yield
+def together(ranks: Ranks) -> Iterator[Watchdog]:
+    """A block that all the ranks enter, and that fails on all if it fails on one. It may nest."""
+    if watchdog := _current.get():
+        yield watchdog
         return
+    die_with_launcher()
+    with Watchdog() as watchdog, _lifeline(ranks, watchdog) if ranks.count > 1 else nullcontext():
+        outside = _current.set(watchdog)
+        try:
+            yield watchdog
+        finally:
+            _current.reset(outside)
+
+
+@contextmanager
+def _lifeline(ranks: Ranks, watchdog: Watchdog) -> Iterator[None]:
     with ExitStack() as sockets:
         peers = {rank: sockets.enter_context(peer) for rank, peer in _connect(ranks).items()}
 
@@ -42,7 +60,9 @@ def lifeline(ranks: Ranks, watchdog: Watchdog) -> Iterator[None]:
             ranks.wait_for_all()
         except BaseException as error:
             cause = str(error) if isinstance(error, UserError | RunError) else repr(error)
-            tell_peers(f"rank {ranks.index} stopped: {cause}")
+            interrupted = isinstance(error, KeyboardInterrupt)
+            tell_peers(INTERRUPTED if interrupted else f"rank {ranks.index} stopped: {cause}")
+            atexit.register(exit_at_once, 1)  # an orderly exit would wait in NCCL for the others
             raise
         tell_peers(_FINISHED)
 

@@ -1,5 +1,6 @@
 """Opening a model from the hub or a folder, and refusing those that we would get wrong."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -55,6 +56,8 @@ def load_model(
 ) -> PreTrainedModel:
     """On the CPU. `auto` is the precision in which it was saved."""
     architecture = load_architecture(name)
+    # Set by an accelerate config for FSDP, this gives all but the first rank empty weights.
+    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     with _opening(name), no_progress_bars():
         return AutoModelForCausalLM.from_pretrained(
             name, config=architecture, dtype=dtype, attn_implementation=attention

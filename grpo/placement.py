@@ -46,9 +46,12 @@ def warn_of_launcher_settings(settings: LearnerSettings) -> None:
         "OFFLOAD_PARAM_DEVICE": "cpu" if settings.offload == "all" else "none",
         "CONFIG_FILE": "none",
     }
-    if any(os.environ.get(f"ACCELERATE_DEEPSPEED_{k}", v).lower() != v for k, v in asked.items()):
+    other = any(
+        os.environ.get(f"ACCELERATE_DEEPSPEED_{k}", v).lower() != v for k, v in asked.items()
+    )
+    if other or "ACCELERATE_USE_FSDP" in os.environ:
         logger.warning(
-            "accelerate's DeepSpeed options are not read. The run uses "
+            "accelerate's DeepSpeed and FSDP options are not read. The run uses "
             f"train.zero_stage={settings.zero_stage} and train.offload={settings.offload}."
         )
 

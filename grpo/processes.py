@@ -1,10 +1,11 @@
-"""Starting helper processes that cannot outlive us."""
+"""Starting and ending processes, so that none outlives the run."""
 
 import ctypes
 import os
 import signal
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
 
@@ -39,3 +40,13 @@ def die_with_launcher() -> None:
 def under_launcher() -> bool:
     """Whether `accelerate launch` or torchrun started this process."""
     return "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def one_of_several_ranks() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def exit_at_once(status: int) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,6 +1,7 @@
 """The processes of a run, one for each training device, and how they share out work."""
 
 import atexit
+import gc
 import os
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from grpo.errors import UserError
+from grpo.errors import RunError, UserError
 from grpo.hardware import choose_device
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ R = TypeVar("R")
 LOOPBACK = "127.0.0.1"
 # A rank may wait hours for another's sampling. It is the lifeline that notices a death.
 _PATIENCE = timedelta(days=7)
+_MEETING = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,12 @@ class Ranks:
             torch.cuda.set_device(self.device)
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
-            store=dist.HashStore() if self.count == 1 else None,
+            store=dist.HashStore() if self.count == 1 else self._meet(),
             rank=self.index,
             world_size=self.count,
             timeout=_PATIENCE,
         )
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_disconnect)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in the ranks' order."""
@@ -122,6 +124,24 @@ class Ranks:
         with entered as value:
             yield self.gather(value)[0]
             self.wait_for_all()
+
+    def _meet(self) -> dist.Store:
+        """With a short patience, since no lifeline tells of a rank that never started."""
+        try:
+            store = dist.PrefixStore("grpo", next(dist.rendezvous("env://", timeout=_MEETING))[0])
+            store.set(f"rank {self.index}", "here")
+            store.wait([f"rank {index}" for index in range(self.count)], _MEETING)
+        except dist.DistError as error:
+            raise RunError(f"not all {self.count} ranks have started: {error}") from None
+        store.set_timeout(_PATIENCE)
+        return store
+
+
+def _disconnect() -> None:
+    _host_group.cache_clear()
+    gc.collect()  # a group's threads must end before the interpreter does
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @cache

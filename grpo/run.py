@@ -1,7 +1,7 @@
 """What training and distillation share: ranks in one run folder, with its checkpoints and model."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from grpo.config import Config, DistillConfig
 from grpo.console import say
 from grpo.learning import checkpoint
 from grpo.learning.learner import Learner
-from grpo.lifeline import lifeline
+from grpo.lifeline import together
 from grpo.memory import MemoryPlan
 from grpo.ranks import Ranks
 from grpo.run_folder import Position, RunFolder
@@ -25,8 +25,11 @@ class Run:
     start: Position
     finished: bool
     watchdog: Watchdog
+    cleanup: ExitStack
 
-    def resume(self, learner: Learner) -> None:
+    def adopt(self, learner: Learner) -> None:
+        """Bring it to the last checkpoint, and free its memory when the run ends."""
+        self.cleanup.callback(learner.close)
         if self.start.step:
             say(f"Resuming after step {self.start.step}")
             checkpoint.load(learner.optimizer, self.folder.checkpoint_at(self.start))
@@ -53,11 +56,11 @@ def open_run(
     config: Config | DistillConfig, inputs: Mapping[str, Any], steps: int, plan: MemoryPlan
 ) -> Iterator[Run]:
     ranks, folder = plan.machine.ranks, RunFolder(config, inputs)
-    with Watchdog() as watchdog, lifeline(ranks, watchdog):
+    with together(ranks) as watchdog:
         ranks.check_agreed({**config.model_dump(), **inputs, "precision": plan.learner.dtype})
-        with ranks.led(folder.open(steps)) as position:
+        with ranks.led(folder.open(steps)) as position, ExitStack() as cleanup:
             folder.join(ranks.gather(folder.run_id)[0])
             if finished := folder.is_finished(steps):
                 say(f"The run is finished. Its model is in {folder.model}")
             ranks.wait_for_all()  # all have read the folder before it changes
-            yield Run(ranks, folder, steps, position, finished, watchdog)
+            yield Run(ranks, folder, steps, position, finished, watchdog, cleanup)

@@ -18,10 +18,10 @@ from grpo.hardware import tune_process
 from grpo.learning.learner import Learner
 from grpo.learning.packing import Example
 from grpo.learning.scorer import Scores
+from grpo.lifeline import together
 from grpo.machine import Machine
 from grpo.memory import MemoryPlan
 from grpo.placement import warn_of_launcher_settings
-from grpo.processes import die_with_launcher
 from grpo.ranks import Ranks
 from grpo.revision.detectors import check_detector, open_detector
 from grpo.revision.finish import Finisher
@@ -53,8 +53,17 @@ class GRPOTrainer:
         of dicts, takes the place of `data.source`. Under a launcher, every rank gives the same.
         """
         show_messages()
-        die_with_launcher()
         self.ranks = Ranks.from_launcher()
+        with together(self.ranks):
+            self._prepare(config, rewards, problems, check_memory)
+
+    def _prepare(
+        self,
+        config: Config,
+        rewards: Sequence[Callable],
+        problems: Iterable[Mapping[str, Any]] | None,
+        check_memory: bool,
+    ) -> None:
         self.config = config = Config(**config.model_dump())  # model_copy skips the checks
         if config.wandb:
             config.wandb.check_installed()
@@ -78,7 +87,11 @@ class GRPOTrainer:
 
     def train(self) -> Path:
         """Run the steps that the run folder still lacks. Returns the folder of the result."""
-        config, ranks, plan = self.config, self.ranks, self._plan(self.prompt_tokens)
+        with together(self.ranks):
+            return self._train(self._plan(self.prompt_tokens))
+
+    def _train(self, plan: MemoryPlan) -> Path:
+        config, ranks = self.config, self.ranks
         inputs = {"problems": fingerprint(self.problems), "reward_names": list(self.rewards.terms)}
         with open_run(config, inputs, self.steps, plan) as run:
             if run.finished:
@@ -94,7 +107,7 @@ class GRPOTrainer:
                 reference=config.train.kl_coef > 0,
                 seed=config.seed,
             )
-            run.resume(learner)
+            run.adopt(learner)
             if run.start.step < self.steps:
                 with self._stepper(run, plan, learner) as stepper:
                     self._take_steps(run, stepper)

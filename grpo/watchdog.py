@@ -7,9 +7,14 @@ from collections.abc import Callable
 from typing import Self
 
 from grpo.console import complain
-from grpo.errors import RunError
+from grpo.errors import RunError, UserError
 
+INTERRUPTED = "interrupted"
 _NOTICE_SECONDS, _UNWIND_SECONDS = 1, 10
+
+
+class _Stop(BaseException):
+    """Raised in the working thread, where no `except Exception` may swallow it."""
 
 
 class Watchdog:
@@ -24,10 +29,13 @@ class Watchdog:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._left.set()
-        if self.cause:
-            raise RunError(self.cause) from None
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._lock:
+            self._left.set()
+        if self.cause and not isinstance(error, UserError | KeyboardInterrupt):
+            raise (
+                KeyboardInterrupt() if self.cause == INTERRUPTED else RunError(self.cause)
+            ) from None
 
     def trip(self, cause: str) -> None:
         with self._lock:
@@ -36,11 +44,11 @@ class Watchdog:
             self.cause = cause
         for listener in self.listeners:
             listener(cause)
-        if self._left.wait(_NOTICE_SECONDS):  # it was talking to the dead process, and knows
-            return
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(self._thread), ctypes.py_object(SystemExit)
-        )
+        self._left.wait(_NOTICE_SECONDS)  # it may be talking to the dead process, and know
+        with self._lock:
+            if not self._left.is_set():
+                thread = ctypes.c_ulong(self._thread)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(_Stop))
         if not self._left.wait(_UNWIND_SECONDS):  # no exception reaches a thread in a collective
             complain(cause)
             os._exit(1)

@@ -5,18 +5,20 @@
 # RANKS_PER_NODE to the number of the others.
 #SBATCH --job-name=grpo
 #SBATCH --ntasks-per-node=1
-#SBATCH --exclusive
+#SBATCH --cpus-per-gpu=8
 #SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
 
-ranks_per_node=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:?ask for GPUs with --gpus-per-node}}
-# This script runs on the job's first node, whose own name may resolve to loopback there.
-address=$(scontrol show node "$SLURMD_NODENAME" | grep -oP 'NodeAddr=\K\S+')
-address=$(getent ahostsv4 "$address" | awk 'NR == 1 {print $1}')
-if [[ $address == 127.* && $SLURM_JOB_NUM_NODES -gt 1 ]]; then
-  address=$(hostname -I | awk '{print $1}')
+gpus=${SLURM_GPUS_PER_NODE:-}
+gpus=${gpus##*:} # h100:8 is 8
+ranks_per_node=${RANKS_PER_NODE:-${gpus:?ask for GPUs with --gpus-per-node}}
+# This script runs on the job's first node.
+address=${MAIN_ADDRESS:-$(getent ahostsv4 "$(hostname)" | awk 'NR == 1 {print $1}' || true)}
+if [[ -z $address || ($address == 127.* && $SLURM_JOB_NUM_NODES -gt 1) ]]; then
+  echo "error: the other nodes cannot reach $(hostname) at '$address': set MAIN_ADDRESS" >&2
+  exit 2
 fi
 
 # The single quotes leave SLURM_NODEID for each node to fill in.

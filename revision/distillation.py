@@ -13,7 +13,7 @@ from torch import Tensor
 from grpo.core import TokenIds
 from grpo.errors import UserError
 from grpo.learning.learner import Learner
-from grpo.learning.scorer import Scores
+from grpo.learning.scorer import Scorer, Scores
 from grpo.revision.cuts import RESULT, PerChunk, cut
 from grpo.revision.labels import Labelled
 from grpo.revision.reflector import Layout
@@ -64,14 +64,14 @@ def _cross_entropy(lesson: _Lesson, scores: Scores, chunks: int) -> Tensor:
     return -(labels * yes + (1 - labels) * no).sum() / chunks
 
 
-def predict(learner: Learner, layout: Layout, labelled: Sequence[Labelled]) -> list[PerChunk]:
+def predict(scorer: Scorer, layout: Layout, labelled: Sequence[Labelled]) -> list[PerChunk]:
     predictions = []
     for first in range(0, len(labelled), _TRACES_AT_ONCE):
         windows = [
             list(layout.windows(each.question, [chunk.text for chunk in each.chunks]))
             for each in labelled[first : first + _TRACES_AT_ONCE]
         ]
-        scores = iter(learner.score([window for of_trace in windows for window in of_trace]))
+        scores = iter(scorer.score([window for of_trace in windows for window in of_trace]))
         for of_trace in windows:
             logprobs = [next(scores).logprobs[list(window.slots)].numpy() for window in of_trace]
             predictions.append(np.exp(np.concatenate([[], *logprobs])))

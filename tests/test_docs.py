@@ -7,17 +7,21 @@ import builders
 import pytest
 
 from grpo import Config, GRPOTrainer
+from grpo.config import DistillConfig, TraceConfig
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_every_setting_is_listed():
     listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/settings.md").read_text(), re.M)
-    assert set(listed) - {"wandb", "train.lora"} == set(Config.key_types())
+    assert set(listed) - {"wandb", "revision", "train.lora"} == {
+        key for kind in (Config, TraceConfig, DistillConfig) for key in kind.key_types()
+    }
 
 
 def test_every_logged_number_is_explained(model, tmp_path):
-    GRPOTrainer(builders.config(model, tmp_path, "train.steps=1"), [], builders.PROBLEMS).train()
+    config = builders.config(model, tmp_path, "train.steps=1", "revision.detector=probe")
+    GRPOTrainer(config, [], builders.PROBLEMS).train()
     page = (ROOT / "docs/runs.md").read_text()
     for pattern in ("metrics.jsonl", "rollouts/*"):
         keys = set(builders.json_lines(tmp_path, pattern)[0]) - {"reward/pear"}

@@ -11,13 +11,10 @@ from grpo import Config, GRPOTrainer, UserError
 from grpo.cli import main
 from grpo.footprint import Footprint
 from grpo.machine import GB, Machine
-from grpo.memory import plan_memory
-from grpo.placement import Wanted
 from grpo.ranks import Ranks
 from grpo.run_plan import plan_run, refusal
-from grpo.sampling.settings import EngineSettings
 
-SMALL, LARGE = (f"deepseek-ai/DeepSeek-R1-Distill-Qwen-{size}" for size in ("1.5B", "7B"))
+SMALL = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
 
 
 def planned(gpus, *overrides):
@@ -46,17 +43,12 @@ def test_the_papers_models_fit(gpus, model, stage):
     assert plan.engines[0].cache_tokens > 2 * 17384
 
 
-@pytest.mark.parametrize("second", [(), (1,)])
-def test_a_7b_adapter_and_a_second_7b_engine_fit_on_two_gpus(second):
-    engines = [
-        Wanted(LARGE, EngineSettings(), 9000, 16, 4),
-        Wanted(
-            "Qwen/Qwen2.5-7B-Instruct", EngineSettings(gpus=second), 16384, 64, 1, trained=False
-        ),
-    ]
-    train = Config.load("pear.yaml", ["train.lora.rank=16"]).train
-    machine = Machine.described("2x80", len(second))
-    plan = plan_memory(machine, LARGE, train, context=9000, reference=True, engines=engines)
+@pytest.mark.parametrize("second", [[], [1]])
+def test_reas_policy_and_reflection_model_fit_on_two_gpus(second):
+    config = Config.load(
+        "rea.yaml", ["revision.model=Qwen/Qwen2.5-7B-Instruct", f"revision.gpus={second}"]
+    )
+    plan = plan_run(config, Machine.described("2x80", len(second)), prompt_tokens=1000)
     assert plan.fits
     assert [engine.adapter is not None for engine in plan.engines] == [True, False]
     assert all(engine.cache_tokens > 10 * engine.context for engine in plan.engines)

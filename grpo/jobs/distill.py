@@ -15,7 +15,6 @@ from grpo.hardware import tune_process
 from grpo.learning.learner import Learner
 from grpo.machine import Machine
 from grpo.memory import MemoryPlan, plan_memory
-from grpo.processes import die_with_launcher
 from grpo.ranks import Ranks
 from grpo.revision.distillation import agreement, hold_out, predict, teach
 from grpo.revision.labels import Labelled, read_labels
@@ -32,7 +31,6 @@ def plan_distilling(config: DistillConfig, machine: Machine) -> MemoryPlan:
 def distill(config: DistillConfig) -> Path:
     """Returns the model's folder."""
     show_messages()
-    die_with_launcher()
     ranks, train, labels = Ranks.from_launcher(), config.train, Path(config.labels).expanduser()
     plan = plan_distilling(config, Machine.here(ranks)).checked("distilling")
     taught, held_out = hold_out(list(read_labels(labels)), train.held_out, config.seed)
@@ -48,7 +46,7 @@ def distill(config: DistillConfig) -> Path:
             say(f"{steps} steps on {len(taught):,} traces, with {len(held_out):,} held out\n{plan}")
             tune_process(ranks.device, ranks.local_count)
             learner = Learner(config.model, train, plan.learner, ranks, seed=config.seed)
-            run.resume(learner)
+            run.adopt(learner)
             _take_steps(run, learner, layout, taught, config)
             figures = agreement(held_out, predict(learner, layout, held_out))
             with run.export(learner, layout.chat.tokenizer) as destination:

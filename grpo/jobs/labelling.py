@@ -19,11 +19,10 @@ from grpo.jobs.journal import Journal, Row, Work
 from grpo.jobs.traces import as_if_sampled, from_row, supplied_response, trace_rows
 from grpo.learning.scorer import Scorer, frozen_network
 from grpo.learning.settings import LearnerSettings
-from grpo.lifeline import lifeline
+from grpo.lifeline import together
 from grpo.machine import Machine
 from grpo.memory import MemoryPlan, Role, plan_memory
 from grpo.placement import Wanted
-from grpo.processes import die_with_launcher
 from grpo.ranks import Ranks
 from grpo.revision.chunks import Chunker, Trace
 from grpo.revision.cuts import RESULT
@@ -32,7 +31,6 @@ from grpo.revision.labels import label_row, read_labels
 from grpo.rollouts import grade_groups, open_chat, sample_groups
 from grpo.sampling.engines import Engines, open_engines
 from grpo.stored import lock_folder
-from grpo.watchdog import Watchdog
 
 _SAMPLING = {"group_size", "max_tokens", "temperature", "top_p"}
 _LABELLING = {"detector", "model", "gold", "min_chunk", "max_chunk"}
@@ -69,11 +67,11 @@ class Labelling:
 
     def __init__(self, config: TraceConfig) -> None:
         show_messages()
-        die_with_launcher()
-        self.config, self.ranks, self.watchdog = config, Ranks.from_launcher(), Watchdog()
+        self.config, self.ranks = config, Ranks.from_launcher()
         self.machine, self.folder = Machine.here(self.ranks), Path(config.output_dir).expanduser()
         self.chat = open_chat(config.model, config.data)
         made_with = config.model_dump(mode="json", include={"model", "seed", "data", "precision"})
+        made_with["rollout"] = config.rollout.model_dump(include=_SAMPLING)
         if config.traces:
             supplied = config.data.model_copy(update={"source": config.traces})
             self.problems, self.rows_each = load_problems(supplied), 1
@@ -88,7 +86,6 @@ class Labelling:
             self.problems, prompt_tokens = self.chat.usable(load_problems(config.data))
             self.rows_each = config.rollout.group_size
             self.context = prompt_tokens + config.rollout.max_tokens
-            made_with["rollout"] = config.rollout.model_dump(include=_SAMPLING)
         self.context = min(self.context + config.revision.finish_tokens + 64, self.chat.context)
         self.count = len(self.problems) * self.rows_each
         self.made_with = made_with | {"problems": fingerprint(self.problems)}
@@ -96,7 +93,7 @@ class Labelling:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        with self.watchdog, lifeline(self.ranks, self.watchdog):
+        with together(self.ranks) as self.watchdog:
             self.ranks.check_agreed(self.config.model_dump() | self.made_with)
             with self.ranks.led(lock_folder(self.folder)):
                 tune_process(self.ranks.device, self.ranks.local_count)

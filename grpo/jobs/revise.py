@@ -12,7 +12,7 @@ from grpo.atomic import replace_text
 from grpo.config import TraceConfig
 from grpo.data.grading import Grader
 from grpo.jobs.journal import Journal, Row, Work
-from grpo.jobs.labelling import Labelling
+from grpo.jobs.labelling import Labelling, plan_sampling
 from grpo.jobs.traces import from_row
 from grpo.revision.cuts import cut
 from grpo.revision.finish import Cut, Finisher
@@ -25,6 +25,7 @@ Results = dict[str, dict[str, float]]
 
 def revise(config: TraceConfig) -> None:
     job = Labelling(config)
+    plan_sampling(config, job.machine, job.context).checked("finishing the cut responses")
     with job.open(), ExitStack() as stack:
 
         @cache

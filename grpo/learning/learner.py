@@ -89,6 +89,12 @@ class Learner(Scorer):
                 self.model.config.dtype = torch.float32  # it recorded the working copies'
                 self.model.config.save_pretrained(folder)
 
+    def close(self) -> None:
+        """DeepSpeed's hooks would keep a sharded network in memory for good."""
+        for network in {self.network, self.reference}:
+            if network and hasattr(network, "destroy"):
+                network.destroy()
+
     @torch.no_grad()
     def _reference_logprobs(self, tree: Tree) -> list[Tensor]:
         if self.reference is None:

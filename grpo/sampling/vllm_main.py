@@ -6,7 +6,7 @@ import traceback
 from multiprocessing import active_children
 from multiprocessing.connection import Connection, wait
 
-from grpo.processes import die_with_parent
+from grpo.processes import die_with_parent, exit_at_once
 
 
 def serve(trainer: Connection) -> None:
@@ -35,5 +35,4 @@ if __name__ == "__main__":
         serve(Connection(descriptor))
     except BaseException:
         traceback.print_exc()
-        sys.stderr.flush()
-        os._exit(1)  # vLLM's own shutdown can wait for ever on a dead worker
+        exit_at_once(1)  # vLLM's own shutdown can wait for ever on a dead worker

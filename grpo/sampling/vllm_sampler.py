@@ -192,14 +192,14 @@ class _Process:
 
 def _environment(gpus: Sequence[int], device: torch.device) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
-    own = {"PYTHONPATH": import_path()}
+    # Engines that compile at the same time would write over each other's files.
+    caches = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
+    cache = str(caches / f"rank{os.environ.get('RANK', 0)}-{device.type}{gpus[0]}")
+    own = {"PYTHONPATH": import_path(), "VLLM_CACHE_ROOT": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
     if device.type == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
         own["CUDA_VISIBLE_DEVICES"] = ",".join(names)
-        # Engines that compile at the same time would write over each other's files.
-        caches = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
-        own["VLLM_CACHE_ROOT"] = str(caches / f"rank{os.environ.get('RANK', 0)}-gpu{gpus[0]}")
     else:
         own["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // len(gpus)))
     return _DEFAULTS | inherited | _FIXED | own

@@ -1,5 +1,6 @@
 """When one process dies the run ends, says why, and leaves no other behind."""
 
+import signal
 import sys
 from ipaddress import ip_address
 
@@ -69,6 +70,14 @@ def test_a_killed_launcher_takes_all_with_it_and_they_listened_only_on_loopback(
         assert all(ip_address(address).is_loopback for address in listening)
         run.process.kill()
         run.failure()
+
+
+def test_ctrl_c_is_no_error(stalled):
+    with stalled() as run:
+        run.process.send_signal(signal.SIGINT)
+        output = run.failure()
+    assert "Interrupted." in output
+    assert "error: " not in output
 
 
 def test_a_bad_reward_on_one_rank(model, tmp_path):

@@ -70,6 +70,15 @@ def test_a_lost_node_ends_the_other(start, model, tmp_path, fault):
     nodes[1].failure()
 
 
+def test_a_file_that_one_node_lacks_ends_both(start, model, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "p.csv").write_text("question,answer\nOne?,1\n")
+    arguments = train_arguments(model, tmp_path / "run", "data.source=p.csv")
+    for node in start(arguments, [tmp_path, tmp_path / "elsewhere"]):
+        node.process.wait(600)
+        assert "there is no file" in node.failure()
+
+
 def test_a_run_folder_that_the_nodes_do_not_share_is_refused(start, model, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     for node in start(train_arguments(model, "run"), [tmp_path, tmp_path / "elsewhere"]):

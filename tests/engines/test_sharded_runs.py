@@ -1,11 +1,13 @@
 """Whole runs under `accelerate launch`, on two ZeRO-3 ranks."""
 
+import json
 from pathlib import Path
 
 import builders
 import launching
 import plain
 import pytest
+import thinkers
 import torch
 from builders import json_lines
 from launching import train_arguments
@@ -75,10 +77,13 @@ def test_a_run_that_changes_its_number_of_ranks_is_the_run_of_one_rank(model, tm
 
     assert main(["train", *arguments("whole", 4)[1:]]) == 0
     assert main(["train", *arguments("mixed", 1)[1:]]) == 0
-    output = launching.run(*arguments("mixed", 3))
+    # As an accelerate config for FSDP sets them.
+    fsdp = {"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
+    output = launching.run(*arguments("mixed", 3), **fsdp)
     assert main(["train", *arguments("mixed", 4)[1:]]) == 0
 
     assert output.stdout == ""
+    assert "Warning" not in output.stderr
     assert output.stderr.count("step 3/3") == output.stderr.count("2 x ZeRO-3") == 1
     assert json_lines(tmp_path, "mixed/rollouts/*") == json_lines(tmp_path, "whole/rollouts/*")
     for key in ("loss", "grad_norm", "kl", "entropy/answer"):
@@ -92,6 +97,55 @@ def test_ranks_share_an_engine_that_has_its_own_devices(wide_models, tmp_path):
     placed = ["rollout.engine=vllm", "rollout.gpus=[2, 3]", "rollout.tensor_parallel=2"]
     launching.run(*train_arguments(wide_models(), tmp_path, *placed, "rollout.prompts_per_step=1"))
     assert_engines_follow_the_learner(json_lines(tmp_path, "metrics.jsonl"))
+
+
+def test_a_script_may_train_again_and_gets_its_memory_back(model, tmp_path):
+    launching.run(Path(__file__).with_name("train_twice.py"), model, tmp_path)
+    assert json_lines(tmp_path, "0/rollouts/*") == json_lines(tmp_path, "1/rollouts/*")
+
+
+def test_the_policy_and_the_reflection_model_in_two_engines_on_each_rank(
+    thinker, reflection_model, tmp_path
+):
+    both = ["rollout.engine=vllm", "revision.engine=vllm", f"revision.model={reflection_model}"]
+    overrides = thinkers.training(thinker, tmp_path, *both, "train.lora.rank=8", "train.lr=1e-2")
+    output = launching.run(launching.ROOT / "train.py", "--config", "rea.yaml", *overrides)
+    metrics = json_lines(tmp_path, "run/metrics.jsonl")
+    assert output.stderr.count("engine   vllm") == 2
+    assert metrics[0]["revised"] >= 3
+    assert_engines_follow_the_learner(metrics)
+
+
+def test_the_probe_labelling_and_distillation_give_what_one_rank_gives(
+    thinker, reflection_model, tmp_path
+):
+    alone, grpo = reflection_model.parents[1], ["--module", "grpo"]
+    launching.run(*grpo, "label", *thinkers.labelling(thinker, tmp_path))
+    assert json_lines(tmp_path, "labels/traces.jsonl") == json_lines(alone, "labels/traces.jsonl")
+
+    labels = tmp_path / "labels/labels.jsonl"
+    launching.run(
+        *grpo, "distill", *thinkers.distilling(alone / "student", labels, tmp_path / "run")
+    )
+    sharded, expected = (
+        [m["loss"] for m in json_lines(f, "run/metrics.jsonl")] for f in (tmp_path, alone)
+    )
+    assert sharded[:5] == pytest.approx(expected[:5], rel=1e-2)
+    assert json.loads((tmp_path / "run/held_out.json").read_text())["recall"] > 0.85
+
+    def probing(folder):
+        overrides = thinkers.training(thinker, tmp_path, "rewards.reflection.threshold=0.03")
+        return [
+            "train",
+            "--config",
+            "rea-probe.yaml",
+            *overrides,
+            f"output_dir={tmp_path / folder}",
+        ]
+
+    launching.run(*grpo, *probing("two"))
+    assert main(probing("one")) == 0
+    assert json_lines(tmp_path, "two/rollouts/*") == json_lines(tmp_path, "one/rollouts/*")
 
 
 def test_with_nothing_to_learn_the_ranks_stay_in_step(model, tmp_path):

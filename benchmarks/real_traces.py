@@ -1,0 +1,25 @@
+"""Reading real reasoning traces for the benchmarks: JSON Lines of question, gold and response."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from grpo.data.grading import Grader
+from grpo.data.prompts import ChatFormat
+from grpo.data.settings import DataSettings
+from grpo.data.sources import load_problems
+from grpo.jobs.traces import as_if_sampled
+from grpo.ranks import Ranks
+from grpo.revision.chunks import Chunker, Trace
+from grpo.revision.settings import RevisionSettings
+from grpo.rollouts import grade_groups
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULTS = RevisionSettings(detector="probe")
+
+
+def read_traces(file: Path, chat: ChatFormat) -> Iterator[Trace]:
+    sampled = [as_if_sampled(each, chat) for each in load_problems(DataSettings(source=str(file)))]
+    chunker = Chunker(chat, DEFAULTS)
+    with Grader() as grader:
+        for group in grade_groups(grader, chat, sampled, Ranks()):
+            yield chunker(group.problem, group.rollouts[0])

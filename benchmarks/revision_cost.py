@@ -1,0 +1,65 @@
+"""The tokens that revisions add to the learner's work on real traces, shared and unshared."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.real_traces import DEFAULTS, MODEL, read_traces
+from grpo.data.settings import DataSettings
+from grpo.learning.packing import Demonstration, pack
+from grpo.plans import TRAINING_SLACK
+from grpo.revision.cuts import cut
+from grpo.revision.finish import CLOSING
+from grpo.rollouts import open_chat
+
+FINISH_TOKENS, ROLLOUTS_A_STEP, LIMIT = 32, 64, 0.10
+
+
+def computed(examples: list[Demonstration], budget: int) -> int:
+    trees = pack(examples, budget, torch.device("cpu"), slack=TRAINING_SLACK)
+    return sum(len(tree.token_ids) for tree in trees)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--micro-batch-tokens", type=int, default=4096)
+    arguments = parser.parse_args()
+    chat, rng = open_chat(MODEL, DataSettings()), np.random.default_rng(0)
+
+    print(f"{'':<28}{'traces':>7}{'revised':>9}{'shared':>9}{'unshared':>10}")
+    totals = np.zeros(5)
+    for file in arguments.files:
+        traces, sums = list(read_traces(file, chat)), np.zeros(5)
+        for first in range(0, len(traces), ROLLOUTS_A_STEP):
+            originals, revisions = [], []
+            for trace in traces[first : first + ROLLOUTS_A_STEP]:
+                prompt, ids = trace.rollout.prompt_ids, trace.rollout.response_ids
+                originals.append(Demonstration(prompt, ids))
+                # The most that there can be: every chunk is a result, and every finish is right.
+                if kept := cut(trace.stops, np.ones(len(trace.stops)), DEFAULTS):
+                    ending = (
+                        *chat.encode(CLOSING),
+                        *rng.integers(100, 9999, FINISH_TOKENS).tolist(),
+                    )
+                    revisions.append(Demonstration(prompt, ids[:kept] + ending))
+            alone = computed(originals, arguments.micro_batch_tokens)
+            shared = computed(originals + revisions, arguments.micro_batch_tokens) - alone
+            unshared = sum(len(each.prompt_ids + each.response_ids) - 1 for each in revisions)
+            sums += len(originals), len(revisions), alone, shared, unshared
+        totals += sums
+        report(file.stem, *sums)
+    report("all", *totals)
+    return 0 if totals[3] <= LIMIT * totals[2] else 1
+
+
+def report(name: str, traces: int, revised: int, alone: int, shared: int, unshared: int) -> None:
+    added = f"{shared / alone:>+9.1%}{unshared / alone:>+10.1%}"
+    print(f"{name:<28}{traces:>7.0f}{revised / traces:>9.0%}{added}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
