@@ -89,7 +89,8 @@ def main() -> int:
     parser.add_argument("files", type=Path, nargs="+", help="traces with numbers as gold answers")
     parser.add_argument("--output", type=Path, default=Path("runs/reflection-benchmark"))
     arguments = parser.parse_args()
-    taught, held_out = hold_out(labelled_by_gold(arguments.files), HELD_OUT, seed=0)
+    traces = labelled_by_gold(arguments.files)
+    taught, held_out = ([traces[n] for n in side] for side in hold_out(traces, HELD_OUT, seed=0))
 
     # What follows a trace's first result teaches little about finding it, and is most of the text.
     short = [t.model_copy(update={"chunks": t.chunks[: first_result(t) + 2]}) for t in taught]

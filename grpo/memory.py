@@ -116,11 +116,15 @@ def plan_memory(
     )
     if role:
         phases.append(replace(working, uses=working.uses | {"activations": activations}))
-    parked = sum(engine.weights for engine in sharing if engine.on_gpu)
-    if machine.host_bytes and offloaded + parked:
+    if role == "train" and machine.gpus and machine.host_bytes:
         ranks = machine.ranks.local_count
-        uses = {"offloaded": offloaded * ranks, "sleeping engines": parked * ranks}
-        phases.append(Phase("on the host", uses, machine.host_bytes))
+        parked = {"sleeping engines": ranks * sum(e.weights for e in sharing if e.on_gpu)}
+        larger = max(
+            parked, {"the export": 4 * footprint.parameters}, key=lambda u: sum(u.values())
+        )
+        phases.append(
+            Phase("on the host", {"offloaded": offloaded * ranks} | larger, machine.host_bytes)
+        )
     return MemoryPlan(machine, learner, [engine.plan for engine in sized], phases, role)
 
 

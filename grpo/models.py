@@ -1,5 +1,6 @@
 """Opening a model from the hub or a folder, and refusing those that we would get wrong."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,8 @@ from grpo.errors import UserError
 # Our attention and head replace the model's. Other families cap or scale their logits, or keep
 # state outside attention, and would train to a wrong result without any error.
 SUPPORTED_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+
+_BLOCK = 2**14
 
 OWN_ATTENTION = "grpo"
 """A model loaded with this attention takes a `LayerAttention` as `attend=` in each call."""
@@ -73,6 +76,17 @@ def end_token_ids(
         declared.append(GenerationConfig.from_pretrained(name).eos_token_id)
     lists = [ids if isinstance(ids, list) else [ids] for ids in declared if ids is not None]
     return frozenset(token for ids in lists for token in ids)
+
+
+def weights_digest(name: str) -> str | None:
+    """Tells when a folder holds other weights than it did, from blocks all through its files."""
+    digest, files = hashlib.sha256(), sorted(Path(name).glob("*.safetensors"))
+    for path in files:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(_BLOCK, size // 256)):
+                digest.update(os.pread(file.fileno(), _BLOCK, start))
+    return digest.hexdigest()[:16] if files else None
 
 
 def head_size(architecture: PreTrainedConfig) -> int:

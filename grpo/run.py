@@ -12,6 +12,7 @@ from grpo.learning import checkpoint
 from grpo.learning.learner import Learner
 from grpo.lifeline import together
 from grpo.memory import MemoryPlan
+from grpo.models import weights_digest
 from grpo.ranks import Ranks
 from grpo.run_folder import Position, RunFolder
 from grpo.watchdog import Watchdog
@@ -55,6 +56,7 @@ class Run:
 def open_run(
     config: Config | DistillConfig, inputs: Mapping[str, Any], steps: int, plan: MemoryPlan
 ) -> Iterator[Run]:
+    inputs = {**inputs, "model_weights": weights_digest(config.model)}
     ranks, folder = plan.machine.ranks, RunFolder(config, inputs)
     with together(ranks) as watchdog:
         ranks.check_agreed({**config.model_dump(), **inputs, "precision": plan.learner.dtype})

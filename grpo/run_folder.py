@@ -132,8 +132,9 @@ class RunFolder:
             raise UserError(
                 f"{self.path} holds another kind of run: choose another output_dir"
             ) from None
+        before |= self.inputs | manifest["inputs"]  # and likewise an input
         now = self.config.model_dump(mode="json") | self.inputs
-        refuse_other_run(self.path, differences(before | manifest["inputs"], now, MAY_CHANGE))
+        refuse_other_run(self.path, differences(before, now, MAY_CHANGE))
         self._take_identity(manifest)
 
     def _take_identity(self, manifest: Mapping[str, Any]) -> None:

@@ -23,7 +23,7 @@ from grpo.machine import Machine
 from grpo.memory import MemoryPlan
 from grpo.placement import warn_of_launcher_settings
 from grpo.ranks import Ranks
-from grpo.revision.detectors import check_detector, open_detector
+from grpo.revision.detectors import check_detector, detector_identity, open_detector
 from grpo.revision.finish import Finisher
 from grpo.revision.reviser import Reviser
 from grpo.rewards.reflection import MEASURED_ON
@@ -92,7 +92,11 @@ class GRPOTrainer:
 
     def _train(self, plan: MemoryPlan) -> Path:
         config, ranks = self.config, self.ranks
-        inputs = {"problems": fingerprint(self.problems), "reward_names": list(self.rewards.terms)}
+        inputs: dict[str, Any] = {
+            "problems": fingerprint(self.problems),
+            "reward_names": list(self.rewards.terms),
+        }
+        inputs |= detector_identity(config.revision) if config.revision else {}
         with open_run(config, inputs, self.steps, plan) as run:
             if run.finished:
                 return run.folder.model
@@ -149,7 +153,9 @@ class GRPOTrainer:
                     engines.sleep()
                     return learner.score(probes)
 
-                opened = open_detector(revision, second, chat, score, ranks, run.watchdog.trip)
+                opened = open_detector(
+                    revision, second, chat, score, ranks, run.watchdog.trip, sleeps=True
+                )
                 finisher = Finisher(engines, chat, grader, config.rollout, revision.finish_tokens)
                 reviser = Reviser(revision, stack.enter_context(opened), finisher, config.seed)
             yield Stepper(

@@ -8,11 +8,13 @@ from grpo.data.prompts import ChatFormat
 from grpo.data.settings import DataSettings
 from grpo.learning.packing import Demonstration
 from grpo.learning.scorer import Scores
+from grpo.models import weights_digest
 from grpo.placement import Wanted
 from grpo.plans import EnginePlan
 from grpo.ranks import Ranks
 from grpo.revision import teacher
-from grpo.revision.detector import Detector, no_detector
+from grpo.revision.chunks import Trace
+from grpo.revision.detector import Detection, Detector, no_detector
 from grpo.revision.probe import Probe
 from grpo.revision.reflector import Layout, Reflector, window_of
 from grpo.revision.settings import DistillSettings, RevisionSettings
@@ -45,6 +47,12 @@ def check_detector(settings: RevisionSettings) -> None:
         open_chat(settings.model, DataSettings()).usable([Problem("", "?", "")])
 
 
+def detector_identity(settings: RevisionSettings) -> dict[str, str | None]:
+    """What a resume must find unchanged, besides the settings."""
+    used = settings.has_engine and settings.model
+    return {"revision_weights": weights_digest(used) if used else None}
+
+
 @contextmanager
 def open_detector(
     settings: RevisionSettings,
@@ -53,6 +61,7 @@ def open_detector(
     score: Callable[[Sequence[Demonstration]], list[Scores]],
     ranks: Ranks,
     on_death: Callable[[str], None],
+    sleeps: bool = False,
 ) -> Iterator[Detector]:
     """`plans` answers `wanted_engines`. Only the probe uses `score`, which is the policy's."""
     if not plans:
@@ -61,7 +70,15 @@ def open_detector(
     (plan,) = plans
     chat = open_chat(plan.model, DataSettings(instruction=""))
     with open_engines(plan, chat.end_ids, ranks, on_death) as engines:
-        if settings.detector == "teacher":
-            yield teacher.Teacher(chat, engines, settings.gold)
-        else:
-            yield Reflector(Layout(plan.model, window_of(plan.model)), engines)
+        detector: Detector = (
+            teacher.Teacher(chat, engines, settings.gold)
+            if settings.detector == "teacher"
+            else Reflector(Layout(plan.model, window_of(plan.model)), engines)
+        )
+
+        def then_sleep(traces: Sequence[Trace]) -> list[Detection]:
+            detections = detector(traces)
+            engines.sleep()
+            return detections
+
+        yield then_sleep if sleeps else detector

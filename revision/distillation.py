@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -31,17 +31,15 @@ class _Lesson:
     labels: PerChunk
 
 
-def hold_out(
-    labelled: Sequence[Labelled], share: float, seed: int
-) -> tuple[list[Labelled], list[Labelled]]:
-    """Those to train on and those to test on, which share no question."""
-    usable = [each for each in labelled if not np.isnan(each.probabilities).all()]
-    questions = sorted({each.question for each in usable})
+def hold_out(labelled: Iterable[Labelled], share: float, seed: int) -> tuple[list[int], list[int]]:
+    """The numbers of the traces to train on and of those to test on, which share no question."""
+    usable = {n: e.question for n, e in enumerate(labelled) if not np.isnan(e.probabilities).all()}
+    questions = sorted(set(usable.values()))
     if len(questions) < 2:
         raise UserError(f"the labels cover {len(questions)} questions, and it takes at least 2")
     count = min(math.ceil(share * len(questions)), len(questions) - 1)
     held = set(random.Random(seed).sample(questions, count))
-    return [e for e in usable if e.question not in held], [e for e in usable if e.question in held]
+    return [n for n in usable if usable[n] not in held], [n for n in usable if usable[n] in held]
 
 
 def teach(learner: Learner, layout: Layout, batch: Sequence[Labelled]) -> float:

@@ -1,11 +1,11 @@
 """Closing a cut response's thinking, and letting the policy write its answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from grpo.core import THINK_CLOSE, Problem, Rollout
+from grpo.core import THINK_CLOSE, Problem, Rollout, TokenIds
 from grpo.data.grading import Grader
 from grpo.data.prompts import ChatFormat, Prompt
 from grpo.rollouts import SampledGroup, grade_groups
@@ -14,6 +14,18 @@ from grpo.sampling.protocol import Completion, Request
 from grpo.sampling.settings import RolloutSettings
 
 CLOSING = f"\n{THINK_CLOSE}\n\n**Final Answer:**\n\n"
+
+
+def seam(chat: ChatFormat, ids: TokenIds, kept: int) -> tuple[int, str]:
+    """How many of the ids a cut really keeps, and the text that closes the thinking after them.
+
+    A last token that holds the paragraph's blank line is written again without it, or the thinking
+    would close in a way that the model never does.
+    """
+    last = chat.decode(ids[kept - 1 : kept])
+    if last.endswith("\n") and "\ufffd" not in last:
+        return kept - 1, last.rstrip() + CLOSING
+    return kept, CLOSING
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +48,10 @@ class Finisher:
 
     def __call__(self, cuts: Sequence[Cut]) -> list[Rollout | None]:
         """Each cut's graded revision, or None where there is no room for an answer."""
-        closing, requests = self.chat.encode(CLOSING), {}
+        requests, cuts = {}, list(cuts)
         for index, cut in enumerate(cuts):
+            kept, text = seam(self.chat, cut.original.response_ids, cut.kept)
+            cuts[index], closing = (cut := replace(cut, kept=kept)), self.chat.encode(text)
             start = (*cut.original.prompt_ids, *cut.original.response_ids[: cut.kept], *closing)
             room = cut.longest - cut.kept - len(closing)
             if (room := min(room, self.finish_tokens, self.chat.context - len(start))) > 0:
@@ -61,3 +75,9 @@ class Finisher:
         logprobs = np.concatenate([logprobs, ending.logprobs])
         whole = Completion(start + ending.token_ids, logprobs, ending.truncated, ending.version)
         return SampledGroup(cut.problem, Prompt(self.chat.decode(prompt_ids), prompt_ids), [whole])
+
+
+def ending_tokens(revision: Rollout) -> int:
+    """How many tokens the policy sampled after the closing."""
+    assert revision.sampler_logprobs is not None
+    return int(np.isnan(revision.sampler_logprobs[::-1]).argmax())

@@ -1,7 +1,8 @@
 """A labels file: a JSON line for each trace, with each chunk's text and probability."""
 
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -39,6 +40,25 @@ class Labelled(BaseModel):
     @property
     def probabilities(self) -> PerChunk:
         return np.array([chunk.p for chunk in self.chunks], dtype=float)
+
+
+class LabelFile:
+    """Any trace by its number, read when it is wanted: the whole file can be many gigabytes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._starts = path, []
+        with path.open("rb") as file:
+            for line in file:
+                if line.decode("utf-8-sig").strip():
+                    self._starts.append(file.tell() - len(line))
+
+    def take(self, numbers: Iterable[int]) -> list[Labelled]:
+        taken = []
+        with self.path.open("rb") as file:
+            for number in numbers:
+                file.seek(self._starts[number])
+                taken.append(Labelled(**json.loads(file.readline())))
+        return taken
 
 
 def label_row(trace: Trace, detection: Detection) -> dict[str, Any]:

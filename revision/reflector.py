@@ -77,7 +77,6 @@ class Reflector:
             for w in of_trace
         ]
         logprobs = iter(self.engines.read(readings))
-        self.engines.sleep()
         return [Detection(np.exp(np.concatenate([[], *islice(logprobs, len(w))]))) for w in windows]
 
 

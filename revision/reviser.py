@@ -8,7 +8,7 @@ from grpo.core import Group
 from grpo.revision.chunks import Chunker
 from grpo.revision.cuts import cut
 from grpo.revision.detector import Detector
-from grpo.revision.finish import CLOSING, Cut, Finisher
+from grpo.revision.finish import Cut, Finisher, ending_tokens
 from grpo.revision.settings import RevisionSettings
 from grpo.rollouts import seed_of
 
@@ -41,14 +41,13 @@ class Reviser:
         counts.update(revised=0, discarded=0, tokens_saved=0, sampled_tokens=0)
         counts["unparsed"] += sum(detection.unparsed for detection in detections)
         rollouts = [list(group.rollouts) for group in groups]
-        closing = len(self.finisher.chat.encode(CLOSING))
         for ((g, r), made), revision in zip(
             cuts.items(), self.finisher([*cuts.values()]), strict=True
         ):
             saved = made.longest - len(revision.response_ids) if revision else 0
             if revision:
-                counts["sampled_tokens"] += len(revision.response_ids) - made.kept - closing
-            if revision and revision.correct and saved > 0:
+                counts["sampled_tokens"] += ending_tokens(revision)
+            if revision and revision.correct and not revision.truncated and saved > 0:
                 rollouts[g].append(replace(revision, revised_from=r))
                 counts.update(revised=1, tokens_saved=saved)
             else:

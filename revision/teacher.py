@@ -79,7 +79,6 @@ class Teacher:
                 found[index][chunk] = verdict[1].lower() == "yes"
             else:
                 unparsed[index] += 1
-        self.engines.sleep()
         return [
             Detection(each, replies[index], unparsed[index]) for index, each in enumerate(found)
         ]

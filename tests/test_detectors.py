@@ -6,15 +6,18 @@ import plain
 import pytest
 from thinkers import traces_of
 
+from grpo.data.grading import Grader
 from grpo.data.settings import DataSettings
 from grpo.ranks import Ranks
 from grpo.revision import probe, teacher
+from grpo.revision.finish import Cut, Finisher, ending_tokens
 from grpo.revision.probe import Probe
 from grpo.revision.reflector import Layout, Reflector
 from grpo.revision.teacher import Teacher, parse_kinds
 from grpo.rollouts import open_chat
 from grpo.sampling.engines import open_engines
 from grpo.sampling.protocol import Completion
+from grpo.sampling.settings import RolloutSettings
 
 NOTES = "So.\n\nHm.\n\nIt is 7.\n\nWait!\n</think>\\boxed{7}"
 
@@ -36,7 +39,8 @@ def test_the_probe_is_the_chance_of_the_gold_answer(thinker, monkeypatch, gold, 
             trace.rollout.response_ids,
             chat.encode("\n</think>\n\n**Final Answer:**\n\n\\boxed{"),
         )
-        contexts = [trace.rollout.prompt_ids + ids[:stop] + lead for stop in trace.stops]
+        kept = [chat.encode(chat.decode(ids[:stop]).rstrip()) for stop in trace.stops]
+        contexts = [trace.rollout.prompt_ids + each + lead for each in kept]
         expected = [
             plain.scores(model, c, chat.encode(written + "}"), 0.7)[0].sum().item()
             for c in contexts
@@ -124,9 +128,6 @@ class Scripted:
         replies = zip(requests, self.rounds.pop(0), strict=True)
         return [[Completion(self.chat.encode(reply), None, False, 0)] for _, reply in replies]
 
-    def sleep(self):
-        pass
-
 
 @pytest.mark.parametrize("gold", [True, False])
 def test_only_a_confirmed_claim_is_a_result_and_no_unread_reply_is_a_label(model, gold):
@@ -148,3 +149,23 @@ def test_a_teacher_reads_a_long_trace_in_parts(model):
     engines = Scripted(chat, ["1: reasoning\n2: reasoning", "1: wrong", "1: right"], ["yes"])
     traces = traces_of(chat, [("x" * 499 + ".\n\n") * 3 + "y" * 9000 + "</think>"])
     assert Teacher(chat, engines, True)(traces)[0].probabilities.tolist() == [0, 0, 0, 1]
+
+
+def test_tokens_that_run_into_new_lines_are_closed_and_probed_as_the_model_writes_them(models):
+    chat, model = chat_of(models("qwen2", "r1")), models("qwen2", "r1")
+    (trace,) = traces_of(chat, [NOTES], min_chunk=1)
+    rollout, natural = trace.rollout, chat.encode("So.\n</think>\n\n**Final Answer:**\n\n")
+    assert chat.decode(rollout.response_ids[: trace.stops[0]]) == "So.\n\n"
+
+    with open_engines(builders.engine_plan(model, "torch"), chat.end_ids, Ranks()) as engines:
+        finisher = Finisher(engines, chat, Grader(), RolloutSettings(), finish_tokens=3)
+        (revision,) = finisher([Cut(trace.problem, rollout, trace.stops[0], longest=99, seed=0)])
+    assert revision.response_ids[:-3] == natural
+    assert ending_tokens(revision) == 3
+
+    (detection,) = Probe(chat, builders.learner(model).score)([trace])
+    context = rollout.prompt_ids + natural + chat.encode("\\boxed{")
+    spellings = [chat.encode(each) for each in ("7}", "7}\n", "7}.")]
+    assert {len(each) for each in spellings} == {2}
+    chances = [plain.scores(plain.load(model), context, each)[0].sum().exp() for each in spellings]
+    assert detection.probabilities[0] == pytest.approx(sum(chances).item(), rel=1e-3)

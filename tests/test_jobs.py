@@ -30,9 +30,18 @@ def labelled(*probabilities, question="?"):
 def test_labelling_goes_on_after_a_kill_in_the_middle_of_a_line(thinker, labels, tmp_path, capsys):
     whole, broken = labels.parent, shutil.copytree(labels.parent, tmp_path / "labels")
     same = [*labelling(thinker, whole.parent), f"output_dir={broken}"]
-    for name, share in (("traces.jsonl", 0.7), ("labels.jsonl", 0.3)):
+
+    def keep(name, share):
         (broken / name).write_bytes((text := (whole / name).read_bytes())[: int(share * len(text))])
+
+    keep("traces.jsonl", 0.7)
+    assert main(["label", *same]) == 2
+    assert "would not match labels.jsonl" in capsys.readouterr().err
+    keep("labels.jsonl", 0)
     assert main(["label", *same]) == 0
+    keep("labels.jsonl", 0.3)
+    assert main(["label", *same]) == 0
+    capsys.readouterr()
     assert (broken / "traces.jsonl").read_text() == (whole / "traces.jsonl").read_text()
     for ours, theirs in zip(read_labels(broken / "labels.jsonl"), read_labels(labels), strict=True):
         np.testing.assert_allclose(ours.probabilities, theirs.probabilities, atol=1e-4)
@@ -122,7 +131,7 @@ def test_no_question_is_on_both_sides():
     traces = [labelled(1, question=str(n % 10)) for n in range(40)] + [labelled(None)]
     taught, held = hold_out(traces, 0.2, seed=0)
     assert (len(taught), len(held)) == (32, 8)
-    assert not {each.question for each in taught} & {each.question for each in held}
+    assert not {traces[n].question for n in taught} & {traces[n].question for n in held}
 
 
 def test_a_stopped_distillation_of_an_adapter_ends_the_same(
@@ -199,8 +208,22 @@ def test_the_whole_recipe_runs_and_skips_what_is_done(thinker, models, tmp_path,
     again = capfd.readouterr().out
     assert (again.count(" done "), again.count(" to do ")) == (7, 1)
     assert again.endswith(first.out[first.out.index("6 test problems") :])
-    assert main([*command, "--dry-run", "distill:train.lr=1"]) == 0
-    assert capfd.readouterr().out.count(" done ") == 2
+
+    # The report must never show an earlier model's figures for a later one.
+    assert main([*command, "train:train.steps=2"]) == 2
+    longer = capfd.readouterr()
+    assert "model_weights" in longer.err
+    assert f"first delete {tmp_path / 'all/test-after'}" in longer.err
+    assert "after REA-RL" not in longer.out
+    for mistake in (
+        "test:data.source=typo",
+        "train:output_dir=x",
+        "distill:model=/no/such",
+        "lr=1",
+    ):
+        assert main([*command, mistake]) == 2
+        assert "1/8" not in (errors := capfd.readouterr().err)
+        assert mistake.rpartition("=")[2] in errors
 
 
 def test_the_papers_recipe_names_its_hardware_and_is_refused_on_less(tmp_path, monkeypatch, capsys):

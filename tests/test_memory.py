@@ -62,7 +62,7 @@ def test_one_gpu_needs_no_vllm():
 
 def test_the_host_must_hold_what_is_offloaded_and_asleep():
     config = Config.load("pear.yaml", ["model=Qwen/Qwen3-8B", "train.offload=optimizer"])
-    needed = (20 + 2 * 2) * 8.19 * GB  # the optimiser once, and two engines' bf16 weights
+    needed = (20 + 2 * 2) * 8.19 * GB  # the optimiser, and two engines' bf16 weights or the export
     for host, fits in ((1.01 * needed, True), (0.99 * needed, False)):
         machine = replace(Machine.described("2x80"), host_bytes=int(host))
         assert plan_run(config, machine).fits == fits

@@ -26,14 +26,14 @@ def prefixes_of_nodes(tree):
     ]
 
 
-@given(_examples, st.integers(1, 40))
-def test_each_target_follows_its_own_prefix_and_no_prefix_is_computed_twice(examples, budget):
-    trees = list(pack(examples, budget, CPU))
+@given(_examples, st.integers(1, 40), st.sampled_from([1, 1.125, 2]))
+def test_each_target_follows_its_own_prefix_and_none_is_computed_twice(examples, budget, slack):
+    trees = list(pack(examples, budget, CPU, slack=slack))
     assert sorted(i for tree in trees for i in tree.members) == list(range(len(examples)))
     for tree in trees:
         prefixes, members = prefixes_of_nodes(tree), [examples[i] for i in tree.members]
         assert len(set(prefixes)) == len(prefixes) == len(tree.token_ids)
-        assert len(prefixes) <= budget or len(members) == 1
+        assert len(prefixes) <= max(budget, slack * max(map(len, prefixes)))
         assert [prefixes[node] for node in tree.predictors[tree.target_rows]] == [
             m.prompt_ids + m.response_ids[:n] for m in members for n in range(len(m.response_ids))
         ]
@@ -47,7 +47,7 @@ def test_ranks_get_as_many_trees_and_each_example_goes_to_one(examples, budget, 
     assert {len(share) for share in shares} == {-(-alone // ranks)}
     trees = [tree for share in shares for tree in share]
     assert sorted(i for tree in trees for i in tree.members) == list(range(len(examples)))
-    assert all(len(tree.token_ids) <= budget or len(tree.members) == 1 for tree in trees)
+    assert all(len(tree.token_ids) <= max(budget, tree.positions.max() + 1) for tree in trees)
 
 
 @pytest.mark.parametrize(("groups", "ranks"), [(3, 2), (16, 4), (128, 8)])

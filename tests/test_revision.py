@@ -72,6 +72,12 @@ def test_wrong_revisions_are_discarded_and_an_all_wrong_group_has_no_advantage(t
     assert sum(line["discarded"] for line in json_lines(tmp_path, "run/metrics.jsonl")) > 15
 
 
+def test_a_revision_that_is_cut_off_is_discarded_even_with_the_right_answer(thinker, tmp_path):
+    train(thinker, tmp_path, GIVEN, "train.steps=1", f"revision.finish_tokens={len('/boxed{7}')}")
+    (logged,) = json_lines(tmp_path, "run/metrics.jsonl")
+    assert logged["revised"] == 0 < logged["discarded"]
+
+
 def test_the_gradient_with_revisions_is_the_plain_one(thinker, tmp_path):
     one_step = ["train.steps=1", "train.adam_betas=[0, 0.9]", "train.max_grad_norm=null"]
     config = train(thinker, tmp_path, GIVEN, *one_step, "train.micro_batch_tokens=150")

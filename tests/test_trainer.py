@@ -224,6 +224,13 @@ def test_another_run_in_an_old_folder_is_refused(model, tmp_path):
     assert Config.load(tmp_path / "config.yaml") == builders.config(model, tmp_path)
 
 
+def test_another_model_at_the_same_path_is_refused(model, tmp_path):
+    start = shutil.copytree(model, tmp_path / "start")
+    shutil.copy(train(start, tmp_path / "run", "train.steps=1") / "model.safetensors", start)
+    with pytest.raises(UserError, match="model_weights"):
+        train(start, tmp_path / "run")
+
+
 def test_a_folder_in_use_or_of_another_kind_is_refused(model, tmp_path):
     def second_run(group):
         train(model, tmp_path / "busy")
@@ -267,7 +274,7 @@ def test_a_stored_run_of_format_1_goes_on_as_it_would_have(tmp_path, monkeypatch
 
 
 def test_a_sampler_that_missed_the_weights_stops_the_run(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(EmbeddedSampler, "load_weights", lambda *call, version: None)
+    monkeypatch.setattr(EmbeddedSampler, "load_weights", lambda *call: None)
     with pytest.raises(RunError, match="weights of step 0 after step 1"):
         train(model, tmp_path)
     assert len(json_lines(tmp_path, "metrics.jsonl")) == 1

@@ -13,6 +13,8 @@ _REPLY = "{% if add_generation_prompt %}<|assistant|>OPENING{% endif %}"
 def tokenizer(family):
     """Bytes and a few merges. `plain` has no tokens for the tags, which merge with neighbours."""
     merges = [("t", "h"), ("th", "e"), (".", "<"), (">", "Ċ")]
+    if family == "r1":  # as in Qwen's, punctuation takes the new lines after it
+        merges += [(".", "Ċ"), (".Ċ", "Ċ"), ("}", "Ċ"), ("}", ".")]
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

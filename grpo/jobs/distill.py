@@ -17,7 +17,7 @@ from grpo.machine import Machine
 from grpo.memory import MemoryPlan, plan_memory
 from grpo.ranks import Ranks
 from grpo.revision.distillation import agreement, hold_out, predict, teach
-from grpo.revision.labels import Labelled, read_labels
+from grpo.revision.labels import LabelFile, read_labels
 from grpo.revision.reflector import Layout, mark_as_reflection_model
 from grpo.run import Run, open_run
 from grpo.run_folder import Position
@@ -33,22 +33,22 @@ def distill(config: DistillConfig) -> Path:
     show_messages()
     ranks, train, labels = Ranks.from_launcher(), config.train, Path(config.labels).expanduser()
     plan = plan_distilling(config, Machine.here(ranks)).checked("distilling")
-    taught, held_out = hold_out(list(read_labels(labels)), train.held_out, config.seed)
+    taught, held_out = hold_out(read_labels(labels), train.held_out, config.seed)
     layout = Layout(config.model, train.window)
     steps = train.epochs * math.ceil(len(taught) / train.batch_size)
-    digest = hashlib.sha256()
-    for each in (*taught, *held_out):
-        digest.update(each.model_dump_json(include={"question", "chunks"}).encode())
+    with labels.open("rb") as file:
+        digest, traces = hashlib.file_digest(file, "sha256").hexdigest()[:16], LabelFile(labels)
 
-    with open_run(config, {"labels_digest": digest.hexdigest()[:16]}, steps, plan) as run:
+    with open_run(config, {"labels_digest": digest}, steps, plan) as run:
         report = run.folder.path / "held_out.json"
         if not run.finished:
             say(f"{steps} steps on {len(taught):,} traces, with {len(held_out):,} held out\n{plan}")
             tune_process(ranks.device, ranks.local_count)
             learner = Learner(config.model, train, plan.learner, ranks, seed=config.seed)
             run.adopt(learner)
-            _take_steps(run, learner, layout, taught, config)
-            figures = agreement(held_out, predict(learner, layout, held_out))
+            _take_steps(run, learner, layout, traces, taught, config)
+            unseen = traces.take(held_out)
+            figures = agreement(unseen, predict(learner, layout, unseen))
             with run.export(learner, layout.chat.tokenizer) as destination:
                 if ranks.is_main:
                     mark_as_reflection_model(destination, layout.window)
@@ -59,14 +59,19 @@ def distill(config: DistillConfig) -> Path:
 
 
 def _take_steps(
-    run: Run, learner: Learner, layout: Layout, taught: Sequence[Labelled], config: DistillConfig
+    run: Run,
+    learner: Learner,
+    layout: Layout,
+    traces: LabelFile,
+    taught: Sequence[int],
+    config: DistillConfig,
 ) -> None:
     train, rng = config.train, np.random.default_rng(config.seed)
-    orders = (rng.permutation(len(taught)) for _ in range(train.epochs))
+    orders = (rng.permutation(taught) for _ in range(train.epochs))
     batches = [b for order in orders for b in np.array_split(order, run.steps // train.epochs)]
     with progress_bar("distilling", run.steps, run.start.step) as bar:
         for step in range(run.start.step + 1, run.steps + 1):
-            loss = teach(learner, layout, [taught[index] for index in batches[step - 1]])
+            loss = teach(learner, layout, traces.take(batches[step - 1]))
             rate = train.learning_rate(step, run.steps)
             norm = learner.optimizer.step(rate)
             if run.ranks.is_main:

@@ -47,6 +47,7 @@ class Journal:
         *,
         batch: int,
         rows_each: int = 1,
+        made_from_it: Sequence[str] = (),
     ) -> None:
         """Add the rows that are missing. `worker` is entered only if there are any."""
         done = self.ranks.gather(self._take_up(rows_each) if self.ranks.is_main else 0)[0]
@@ -55,6 +56,12 @@ class Journal:
         if done >= total:
             say(f"{self.path} is complete")
             return
+        later = (file for pattern in made_from_it for file in self.path.parent.glob(pattern))
+        if stale := [file.name for file in later if file.stat().st_size]:
+            raise UserError(
+                f"{self.path} has lost rows, and new ones would not match {' and '.join(stale)}: "
+                "delete those too, or choose another output_dir"
+            )
         remaining = islice(items, done, None)
         with worker as work, progress_bar(self.path.stem, total, done) as bar:
             while some := list(islice(remaining, batch)):

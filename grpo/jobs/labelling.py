@@ -1,5 +1,6 @@
 """`grpo sample` and `grpo label`. Their models take turns, so each has the devices to itself."""
 
+import gc
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -22,17 +23,19 @@ from grpo.learning.settings import LearnerSettings
 from grpo.lifeline import together
 from grpo.machine import Machine
 from grpo.memory import MemoryPlan, Role, plan_memory
+from grpo.models import weights_digest
 from grpo.placement import Wanted
 from grpo.ranks import Ranks
 from grpo.revision.chunks import Chunker, Trace
 from grpo.revision.cuts import RESULT
-from grpo.revision.detectors import check_detector, open_detector, wanted_engines
+from grpo.revision.detectors import check_detector, detector_identity, open_detector, wanted_engines
 from grpo.revision.labels import label_row, read_labels
 from grpo.rollouts import grade_groups, open_chat, sample_groups
 from grpo.sampling.engines import Engines, open_engines
 from grpo.stored import lock_folder
 
 _SAMPLING = {"group_size", "max_tokens", "temperature", "top_p"}
+_REVISED = "revised-*.jsonl"
 _LABELLING = {"detector", "model", "gold", "min_chunk", "max_chunk"}
 
 
@@ -45,6 +48,12 @@ def plan_sampling(config: TraceConfig, machine: Machine, context: int) -> Memory
 def plan_labelling(config: TraceConfig, machine: Machine, context: int) -> MemoryPlan:
     wanted = wanted_engines(config.revision, config.traces_at_once)
     return _plan(config, machine, context, wanted, role=None if wanted else "score")
+
+
+def check_labeller(config: TraceConfig) -> None:
+    if config.revision.cut == "fixed":
+        raise UserError("revision.cut=fixed asks no detector, so there is nothing to label")
+    check_detector(config.revision)
 
 
 def _plan(
@@ -88,7 +97,10 @@ class Labelling:
             self.context = prompt_tokens + config.rollout.max_tokens
         self.context = min(self.context + config.revision.finish_tokens + 64, self.chat.context)
         self.count = len(self.problems) * self.rows_each
-        self.made_with = made_with | {"problems": fingerprint(self.problems)}
+        self.made_with = made_with | {
+            "problems": fingerprint(self.problems),
+            "model_weights": weights_digest(config.model),
+        }
         self.chunker = Chunker(self.chat, config.revision)
 
     @contextmanager
@@ -103,25 +115,41 @@ class Labelling:
         traces = self.journal("traces")
         batch = self.config.traces_at_once // self.rows_each
         total, worker = len(self.problems), self._sampler()
-        traces.fill(self.problems, total, worker, batch=batch, rows_each=self.rows_each)
+        traces.fill(
+            self.problems,
+            total,
+            worker,
+            batch=batch,
+            rows_each=self.rows_each,
+            made_from_it=["labels.jsonl", _REVISED],
+        )
         return traces
 
     def label(self) -> tuple[Journal, Journal]:
         """The traces and their labels, row for row."""
-        if self.config.revision.cut == "fixed":
-            raise UserError("revision.cut=fixed asks no detector, so there is nothing to label")
-        check_detector(self.config.revision)
+        check_labeller(self.config)
         plan = plan_labelling(self.config, self.machine, self.context).checked("labelling")
         labels = self.journal("labels", _LABELLING)
         traces = self.sample()
-        labels.fill(traces, self.count, self._labeller(plan), batch=self.config.traces_at_once)
+        labels.fill(
+            traces,
+            self.count,
+            self._labeller(plan),
+            batch=self.config.traces_at_once,
+            made_from_it=[_REVISED],
+        )
         say(_summary(labels.path))
         return traces, labels
 
     def journal(self, name: str, revision_keys: set[str] | None = None) -> Journal:
         """A file of this job, which depends on the traces and on those `revision` settings."""
         keys = revision_keys and revision_keys | _LABELLING
-        own = {"revision": self.config.revision.model_dump(include=keys)} if keys else {}
+        revision = self.config.revision
+        own = (
+            {"revision": revision.model_dump(include=keys), **detector_identity(revision)}
+            if keys
+            else {}
+        )
         return Journal(self.folder / f"{name}.jsonl", self.made_with | own, self.ranks)
 
     def chunked(self, row: Row) -> Trace:
@@ -177,6 +205,8 @@ class Labelling:
                 return map(label_row, traces, detector(traces))
 
             yield work
+        scorer.cache_clear()
+        gc.collect()  # an engine may want the whole device next
 
 
 def _summary(labels: Path) -> str:

@@ -8,6 +8,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +17,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from grpo.core import TokenIds
+
+_ID = np.dtype(">u4")  # with the high byte first, bytes sort as the ids do
 
 
 class Example(Protocol):
@@ -59,7 +62,7 @@ class Tree:
 @dataclass(frozen=True)
 class _Entry:
     index: int
-    inputs: NDArray[np.int64]  # all but the last token, which predicts nothing
+    inputs: NDArray  # all but the last token, which predicts nothing
     shared: int  # how many of them the entry before has too
 
 
@@ -76,10 +79,11 @@ def pack(
     Those that are mostly the same as it join it, while the tree is at most `slack` times as large.
     Sharded ranks move in step, so each gets as many trees, and a round's are alike in size.
     """
-    inputs = [(*example.prompt_ids, *example.response_ids)[:-1] for example in examples]
+    prompt = cache(_as_bytes)
+    inputs = [(prompt(e.prompt_ids) + _as_bytes(e.response_ids))[: -_ID.itemsize] for e in examples]
     entries: list[_Entry] = []
     for index in sorted(range(len(examples)), key=inputs.__getitem__):
-        tokens = np.array(inputs[index], dtype=np.int64)
+        tokens = np.frombuffer(inputs[index], _ID)
         shared = _common_prefix(entries[-1].inputs, tokens) if entries else 0
         entries.append(_Entry(index, tokens, shared))
     trees = _split(entries, budget, slack)
@@ -100,6 +104,10 @@ def filler(device: torch.device) -> Tree:
     """One node that belongs to no example, for a rank that must keep in step with the others."""
     zero = torch.zeros(1, dtype=torch.int64, device=device)
     return Tree([], [Branch(slice(0, 1), zero)], zero, zero, zero, zero, zero)
+
+
+def _as_bytes(ids: TokenIds) -> bytes:
+    return np.array(ids, _ID).tobytes()
 
 
 def _split(entries: Sequence[_Entry], budget: int, slack: float) -> list[list[_Entry]]:
@@ -136,7 +144,7 @@ def _nodes(entries: Sequence[_Entry]) -> int:
     return sum(len(entry.inputs) - entry.shared for entry in entries)
 
 
-def _common_prefix(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+def _common_prefix(first: NDArray, second: NDArray) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

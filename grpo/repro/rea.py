@@ -15,7 +15,7 @@ from grpo.data.files import read_json_lines
 from grpo.data.sources import load_problems
 from grpo.errors import UserError
 from grpo.jobs.distill import plan_distilling
-from grpo.jobs.labelling import plan_labelling, plan_sampling
+from grpo.jobs.labelling import check_labeller, plan_labelling, plan_sampling
 from grpo.jobs.traces import from_row
 from grpo.machine import Machine
 from grpo.memory import MemoryPlan
@@ -58,6 +58,9 @@ def rea_stages(folder: Path, scale: str, seed: int, overrides: Sequence[str]) ->
     """An override is written `recipe:key=value`."""
     if unknown := [each for each in overrides if each.partition(":")[0] not in _RECIPES]:
         raise UserError(f"{unknown[0]} must start with one of {':, '.join(_RECIPES)}:")
+    for override in overrides:
+        if override.partition(":")[2].partition("=")[0] in ("output_dir", "labels", "traces"):
+            raise UserError(f"{override}: the stages pass their own files on. Set only --output")
     small, start = scale == "small", folder / "start" / "model"
 
     def load(kind: type[R], recipe: str, output: str, *own: str) -> R:
@@ -90,7 +93,8 @@ def rea_stages(folder: Path, scale: str, seed: int, overrides: Sequence[str]) ->
         name: str, about: str, run: str, config: Recipe, result: Path, plan: Any, gpus: int = 0
     ) -> Stage:
         work = partial(run_command, run, config, gpus)
-        return Stage(name, about, work, result, config.model_dump(mode="json"), plan, gpus)
+        check = partial(_check, run, config)
+        return Stage(name, about, work, result, config.model_dump(mode="json"), plan, gpus, check)
 
     def run_training() -> None:
         options = json.loads(measured.read_text())
@@ -102,7 +106,7 @@ def rea_stages(folder: Path, scale: str, seed: int, overrides: Sequence[str]) ->
     warm_start = Stage(
         "start",
         f"teach {demo.BASE_MODEL} to solve the demo's problems, and to overthink them",
-        lambda: None if start.exists() else demo.warm_start(stand_in, start),
+        partial(_warm_start, stand_in, start),
         start,
         {"seed": seed},
     )
@@ -164,6 +168,22 @@ def rea_stages(folder: Path, scale: str, seed: int, overrides: Sequence[str]) ->
         ),
         Stage("report", "accuracy and tokens", partial(_report, folder, tests, small)),
     ]
+
+
+def _check(command: str, config: Recipe) -> None:
+    if isinstance(config, TraceConfig):
+        load_problems(config.data)
+        if command == "label":
+            check_labeller(config)
+
+
+def _warm_start(config: Config, start: Path) -> None:
+    made_with = start.with_name("seed.txt")
+    if made_with.exists() and start.exists() and made_with.read_text() != str(config.seed):
+        raise UserError(f"{start} was made with another seed: choose another --output")
+    if not start.exists():
+        demo.warm_start(config, start)
+    replace_text(made_with, str(config.seed))
 
 
 def _measure(label: TraceConfig, train: Config, traces: Path, measured: Path) -> None:

@@ -32,6 +32,8 @@ class Stage:
     settings: Any = None
     plan: Callable[[Machine], MemoryPlan] | None = None
     sampling_gpus: int = 0
+    check: Callable[[], object] = lambda: None
+    """Raises, before the first stage, what this one would raise days later."""
 
 
 def run_stages(folder: Path, stages: Sequence[Stage], dry_run: bool) -> None:
@@ -50,9 +52,13 @@ def run_stages(folder: Path, stages: Sequence[Stage], dry_run: bool) -> None:
             stage.plan(Machine.here(ranks_here(stage.sampling_gpus))).checked(
                 f"the stage {stage.name}"
             )
+    for stage in waiting:
+        stage.check()
     with lock_folder(folder):
         for stage in waiting:
             say(f"\n{stages.index(stage) + 1}/{len(stages)} {stage.name}: {stage.about}", "bold")
+            for later in stages[stages.index(stage) + 1 :]:
+                _record(folder, later).unlink(missing_ok=True)
             started = time.monotonic()
             stage.run()
             if stage.result:
@@ -82,14 +88,14 @@ def run_command(command: str, config: Recipe, sampling_gpus: int = 0) -> None:
         preexec_fn=die_with_parent,
     ).returncode
     if code:
-        error = UserError if code == 2 else RunError
-        raise error(
-            f"`grpo {command} --config {file}` stopped. The same command goes on from there"
+        raise (UserError if code == 2 else RunError)(
+            f"`grpo {command} --config {file}` stopped. Run the same command to go on, or, if the "
+            f"stage's settings or inputs have changed, first delete {config.output_dir}"
         )
 
 
 def _still_to_do(folder: Path, stages: Sequence[Stage]) -> list[Stage]:
-    """Those after a changed stage run too. Each finds its work done, or refuses to mix in more."""
+    """Those after a changed stage run too. Each finds its work still good, or refuses to go on."""
     waiting: list[Stage] = []
     for stage in stages:
         record = _record(folder, stage)
@@ -111,10 +117,15 @@ def _hardware(stage: Stage) -> str:
         plan = stage.plan(Machine.here(Ranks()))
         if plan.fits and not plan.machine.gpus and (size := _least_bytes(plan)) < 8 * GB:
             return f"a CPU with {max(1, size / GB):.0f} GB, or a GPU"
+    errors = []
     for gpus in range(1, 9):
-        with suppress(UserError):
+        try:
             if stage.plan(Machine.described(f"{gpus}x80", stage.sampling_gpus)).fits:
                 return f"{gpus} x 80 GB GPU"
+        except UserError as error:  # perhaps too few for the engines' own GPUs
+            errors.append(error)
+    if len(errors) == 8:
+        raise errors[-1]
     return "more than 8 x 80 GB GPU"
 
 
