@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 ENGINES := .venv-engines/bin
 ENGINES_INSTALL := $(ENGINES)/pip install --quiet --constraint tests/engines/constraints.txt
 
-.PHONY: install demo repro-rea test test-engines check format bench gpu-check
+.PHONY: install demo repro-pear repro-rea study test test-engines check format bench gpu-check
 
 install: .venv/installed
 
@@ -33,8 +33,17 @@ demo: install
 
 # In the active environment, where a user has vLLM and DeepSpeed, or else in .venv.
 ACTIVE := $(or $(VIRTUAL_ENV),$(CONDA_PREFIX))
+GRPO := $(if $(ACTIVE),$(PYTHON),$(BIN)/python) -m grpo
+REPRO := --scale $(SCALE) --seed $(SEED) $(if $(MODEL),--model "$(MODEL)")
+
+repro-pear: $(if $(ACTIVE),,install)
+	$(GRPO) repro-pear $(REPRO) $(addprefix --alpha=,$(ALPHA)) $(ARGS)
+
 repro-rea: $(if $(ACTIVE),,install)
-	$(if $(ACTIVE),$(PYTHON),$(BIN)/python) -m grpo repro-rea --scale $(SCALE) --seed $(SEED) $(ARGS)
+	$(GRPO) repro-rea $(REPRO) $(addprefix --quantile=,$(QUANTILE)) $(ARGS)
+
+study: $(if $(ACTIVE),,install)
+	$(GRPO) study $(ARGS)
 
 test: install
 	$(BIN)/pytest

@@ -65,18 +65,28 @@ def gold_answer(value: Any, *, worked: bool) -> str:
 
 def conversation(value: Any) -> tuple[dict[str, str], ...] | None:
     """The chat messages up to the last user message, or None if the value is not a chat."""
+    if (messages := _messages(value)) is None:
+        return None
+    # A closing reply is the solution, which the model must not see.
+    while messages and messages[-1]["role"] != "user":
+        messages.pop()
+    return tuple(messages)
+
+
+def last_reply(value: Any) -> str | None:
+    """What the assistant said last, or None if the value is not a chat."""
+    if (messages := _messages(value)) is None:
+        return None
+    return next((m["content"] for m in reversed(messages) if m["role"] == "assistant"), "")
+
+
+def _messages(value: Any) -> list[dict[str, str]] | None:
     if isinstance(value, str):
         if not _WRITTEN_CHAT.match(value):
             return None
         value = written_list(value)
     items = as_list(value)
-    if not items or not isinstance(items[0], Mapping):
-        return None
-    messages = [_message(item) for item in items]
-    # A closing reply is the solution, which the model must not see.
-    while messages and messages[-1]["role"] != "user":
-        messages.pop()
-    return tuple(messages)
+    return list(map(_message, items)) if items and isinstance(items[0], Mapping) else None
 
 
 def _message(item: Any) -> dict[str, str]:

@@ -14,8 +14,8 @@ Row = Mapping[str, Any]
 WORKED_SOLUTION = "solution"
 
 # Where a source has several of these, the earliest wins.
-_USUAL_QUESTIONS = ("question", "problem", "prompt", "messages", "query", "input")
-_USUAL_ANSWERS = (
+USUAL_QUESTIONS = ("question", "problem", "prompt", "messages", "query", "input")
+USUAL_ANSWERS = (
     "final_answer",
     "answer",
     "reward_model.ground_truth",
@@ -27,6 +27,7 @@ _USUAL_ANSWERS = (
     "target",
     WORKED_SOLUTION,
 )
+USUAL_RESPONSES = ("response", "completion", "generation", "output", "trace")
 _USUAL_IDS = ("id", "unique_id", "problem_id", "question_id", "record_id", "uid", "uuid")
 
 
@@ -44,25 +45,40 @@ class Columns:
 
     @classmethod
     def find(cls, sample: Sequence[Row], settings: DataSettings) -> Self:
-        names = list(dict.fromkeys(name for row in sample for name in _names(row)))
+        names = _all_names(sample)
         return cls(
-            question=_require("question", settings.question_column, _USUAL_QUESTIONS, names),
-            answer=_require("answer", settings.answer_column, _USUAL_ANSWERS, names),
-            id=_require("id", settings.id_column, (), names)
-            if settings.id_column
-            else _first_of(_USUAL_IDS, names),
-            choices=_first_of(("choices", "options"), names),
+            question=_require("question", settings.question_column, USUAL_QUESTIONS, sample),
+            answer=_require("answer", settings.answer_column, USUAL_ANSWERS, sample),
+            id=find_column(sample, _USUAL_IDS, settings.id_column, "data.id_column"),
+            choices=find_column(sample, ("choices", "options")),
             wrong_answers=tuple(
                 sorted(name for name in names if re.fullmatch(r"incorrectanswer\d+", fold(name)))
             ),
         )
 
 
+def find_column(
+    sample: Sequence[Row], usual: Iterable[str], chosen: str | None = None, setting: str = ""
+) -> str | None:
+    """The one that the user has `chosen` in `setting`, or else the first usual one there is."""
+    names = _all_names(sample)
+    for candidate in [chosen] if chosen else usual:
+        if candidate in names:
+            return candidate
+        for name in names:
+            if fold(name) == fold(candidate):
+                return name
+    if chosen:
+        hint = suggestion(chosen, names)
+        raise UserError(f"{setting} is {chosen!r}, but there is no such column. {hint}")
+    return None
+
+
 def names_a_problem(names: Iterable[str], settings: DataSettings) -> bool:
     """Whether there is both a question column and an answer column among these."""
     folded = set(map(fold, names))
-    questions = [settings.question_column] if settings.question_column else _USUAL_QUESTIONS
-    answers = [settings.answer_column] if settings.answer_column else _USUAL_ANSWERS
+    questions = [settings.question_column] if settings.question_column else USUAL_QUESTIONS
+    answers = [settings.answer_column] if settings.answer_column else USUAL_ANSWERS
     return all(
         any(fold(name) in folded or fold(name.partition(".")[0]) in folded for name in wanted)
         for wanted in (questions, answers)
@@ -95,22 +111,12 @@ def _names(row: Row, depth: int = 4) -> Iterator[str]:
             yield from (f"{key}.{inner}" for inner in _names(value, depth - 1))
 
 
-def _first_of(wanted: Iterable[str], names: list[str]) -> str | None:
-    for candidate in wanted:
-        if candidate in names:
-            return candidate
-        for name in names:
-            if fold(name) == fold(candidate):
-                return name
-    return None
+def _all_names(sample: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in sample for name in _names(row)))
 
 
-def _require(role: str, chosen: str | None, usual: Iterable[str], names: list[str]) -> str:
-    if found := _first_of([chosen] if chosen else usual, names):
+def _require(role: str, chosen: str | None, usual: Iterable[str], sample: Sequence[Row]) -> str:
+    if found := find_column(sample, usual, chosen, f"data.{role}_column"):
         return found
-    if chosen:
-        hint = suggestion(chosen, names)
-        raise UserError(f"data.{role}_column is {chosen!r}, but there is no such column. {hint}")
-    raise UserError(
-        f"found no {role} column among {', '.join(map(repr, names))}. Set data.{role}_column."
-    )
+    names = ", ".join(map(repr, _all_names(sample)))
+    raise UserError(f"found no {role} column among {names}. Set data.{role}_column.")

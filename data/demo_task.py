@@ -2,17 +2,21 @@
 
 A problem of level n takes n sums or differences. Every solution is right from its first result
 on, so all that follows can be cut at no cost.
+
+The subset `traps` is for the study. A third of its questions end by leaving something out, which
+the first try always overlooks and only a check can catch. Those are level 2, and the rest level 1.
 """
 
 import random
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo.core import THINK_CLOSE, THINK_OPEN
 from grpo.errors import UserError
 
 LEVELS = (1, 2, 3)
+TRAPS = "traps"
 SIZES = {"train": 4096, "test": 256}
 
 _NAMES = ("Ada", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gus", "Hana", "Ivan", "June", "Kai", "Lena")
@@ -49,6 +53,9 @@ _CONFIRMATIONS = (
 # How many times a solution doubts its result, and how often. The few brief ones give training
 # something to prefer.
 _DOUBT_WEIGHTS = {0: 2, 1: 2, 2: 2, 3: 3, 4: 5, 5: 4, 6: 2}
+_TRAP_DOUBT_WEIGHTS = {0: 1, 1: 2, 2: 3, 3: 3, 4: 2}
+_CATCHES = 0.7  # the chance that a check notices what the first try overlooked
+_LEFT_OUT = ("lent to a friend", "promised to a friend", "left at school")
 
 
 @dataclass(frozen=True)
@@ -58,10 +65,11 @@ class Story:
     start: int
     changes: tuple[int, ...]
     question: str
+    left_out: int = 0
 
     @property
     def answer(self) -> int:
-        return self.start + sum(self.changes)
+        return self.start + sum(self.changes) - self.left_out
 
     @property
     def split(self) -> str:
@@ -69,47 +77,63 @@ class Story:
         return "test" if zlib.crc32(repr((self.start, self.changes)).encode()) % 5 == 0 else "train"
 
 
-def demo_stories(split: str) -> list[Story]:
-    """The same distinct stories on every call, with the levels in turn."""
+def demo_stories(split: str, subset: str | None = None) -> list[Story]:
+    """The same distinct stories on every call, with each kind in turn."""
     if split not in SIZES:
         raise UserError(f"the demo has no split {split!r}. Choose from: {', '.join(SIZES)}.")
+    if subset not in (None, TRAPS):
+        raise UserError(f"the demo has no subset {subset!r}, only {TRAPS!r}.")
     rng = random.Random(split)
     stories: dict[str, Story] = {}
-    while len(stories) < SIZES[split]:
-        story = _story(rng, LEVELS[len(stories) % len(LEVELS)])
-        if story.split == split:
+    while (number := len(stories)) < SIZES[split]:
+        story = _story(rng, 1 + number % 2 if subset else LEVELS[number % len(LEVELS)])
+        trapped = subset and number % 3 == 2
+        if story.split == split and not (trapped and story.answer < 2):
+            story = _with_trap(story, rng) if trapped else story
             stories[story.question] = story
     return list(stories.values())
 
 
-def demo_rows(split: str) -> list[dict[str, Any]]:
+def demo_rows(split: str, subset: str | None = None) -> list[dict[str, Any]]:
     return [
         {
             "id": f"{split}-{number}",
             "question": story.question,
             "answer": str(story.answer),
-            "level": len(story.changes),
+            "level": 1 + bool(story.left_out) if subset else len(story.changes),
         }
-        for number, story in enumerate(demo_stories(split))
+        for number, story in enumerate(demo_stories(split, subset))
     ]
 
 
-def overthinking_solution(story: Story, rng: random.Random) -> str:
+def overthinking_solution(story: Story, rng: random.Random, subset: str | None = None) -> str:
+    """It stops checking whether or not it has caught a trap, so some solutions are wrong."""
     sums, total = [], story.start
     for change in story.changes:
         sums.append(f"{total} {'+' if change > 0 else '-'} {abs(change)} = {total + change}")
         total += change
-    working = ", then ".join(sums)
     paragraphs = [
         f"{story.name} starts with {story.start} {story.things}.",
-        f"I work out {working}. So {story.name} has {total} {story.things}.",
+        f"I work out {', then '.join(sums)}. So {story.name} has {total} {story.things}.",
     ]
-    (doubts,) = rng.choices(list(_DOUBT_WEIGHTS), list(_DOUBT_WEIGHTS.values()))
+    weights = _TRAP_DOUBT_WEIGHTS if subset else _DOUBT_WEIGHTS
+    (doubts,) = rng.choices(list(weights), list(weights.values()))
     for _ in range(doubts):
         doubt, resolve, confirmation = map(rng.choice, (_DOUBTS, _RESOLVES, _CONFIRMATIONS))
-        paragraphs.append(f"{doubt} {resolve} {working}. {confirmation.format(total)}")
+        check = f"{', then '.join(sums)}. {confirmation.format(total)}"
+        if total != story.answer and rng.random() < _CATCHES:
+            sums.append(f"{total} - {story.left_out} = {story.answer}")
+            total = story.answer
+            check = f"I forgot to leave out {story.left_out}: {sums[-1]}. So it is {total}."
+        paragraphs.append(f"{doubt} {resolve} {check}")
     thinking = "\n\n".join(paragraphs)
     return f"{THINK_OPEN}\n{thinking}\n{THINK_CLOSE}\n\n**Final Answer:**\n\n\\boxed{{{total}}}"
+
+
+def _with_trap(story: Story, rng: random.Random) -> Story:
+    left_out = rng.randint(1, min(6, story.answer - 1))
+    clause = f", not counting {left_out} {rng.choice(_LEFT_OUT)}?"
+    return replace(story, question=story.question.removesuffix("?") + clause, left_out=left_out)
 
 
 def _story(rng: random.Random, level: int) -> Story:

@@ -76,6 +76,12 @@ def unbox(text: str) -> str:
     return (_last_list(text, boxes) or "") if boxes else text
 
 
+def closed(gold: str) -> str:
+    """With the closing braces that it lacks, as when a data set cut it out of its box badly."""
+    depth = sum(bool(b["box"] or b["open"]) - bool(b["close"]) for b in _BRACE.finditer(gold))
+    return gold + "}" * depth
+
+
 def _find_boxes(text: str) -> list[_Box]:
     """The innermost boxes, in order. An empty one only echoes the prompt, and is left out."""
     boxes: list[_Box] = []

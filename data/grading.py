@@ -8,7 +8,7 @@ from queue import LifoQueue
 from typing import Self
 
 from grpo.core import Verdict
-from grpo.data.extraction import extract_answer, unbox
+from grpo.data.extraction import closed, extract_answer, unbox
 from grpo.data.notation import normalize
 from grpo.data.quick import bare_value, quick_match
 from grpo.data.worker import Worker
@@ -64,7 +64,7 @@ class Grader:
 
     def _compare(self, pairs: list[_Pair]) -> dict[_Pair, bool | None]:
         """Whether each gold and answer are the same; None where time ran out."""
-        normal = {pair: (normalize(unbox(pair[0])), normalize(pair[1])) for pair in pairs}
+        normal = {pair: (normalize(closed(unbox(pair[0]))), normalize(pair[1])) for pair in pairs}
         outcomes = {pair: quick_match(*pair) for pair in normal.values()}
         hard = [pair for pair, outcome in outcomes.items() if outcome is None]
         outcomes.update(zip(hard, self._threads.map(self._ask_worker, hard), strict=True))

@@ -5,19 +5,24 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class KnownSet:
+    title: str
     hub_id: str
     subset: str | None = None
-    benchmark: bool = True
-    """It is meant for evaluation, so a lone split is `test` even if the hub calls it `train`."""
+    splits: tuple[str, ...] = ("test",)
+    """By their purpose: a benchmark's lone split is `test` even if the hub calls it `train`."""
+    samples: int = 1
+    """Of each problem, in the papers' evaluations."""
 
 
 KNOWN_SETS = {
-    "gsm8k": KnownSet("openai/gsm8k", "main", benchmark=False),
-    "deepscaler": KnownSet("agentica-org/DeepScaleR-Preview-Dataset", benchmark=False),
-    "math500": KnownSet("HuggingFaceH4/MATH-500"),
-    "aime24": KnownSet("HuggingFaceH4/aime_2024"),
-    "amc23": KnownSet("zwhe99/amc23"),
-    "gaokao23": KnownSet("MARIO-Math-Reasoning/Gaokao2023-Math-En"),
-    "mmlu": KnownSet("cais/mmlu", "all"),
-    "gpqa": KnownSet("Idavidrein/gpqa", "gpqa_diamond"),
+    "gsm8k": KnownSet("GSM8K", "openai/gsm8k", "main", ("train", "test")),
+    "deepscaler": KnownSet(
+        "DeepScaleR", "agentica-org/DeepScaleR-Preview-Dataset", splits=("train",)
+    ),
+    "math500": KnownSet("MATH500", "HuggingFaceH4/MATH-500"),
+    "aime24": KnownSet("AIME24", "HuggingFaceH4/aime_2024", samples=8),
+    "amc23": KnownSet("AMC23", "zwhe99/amc23", samples=8),
+    "gaokao23": KnownSet("Gaokao23", "MARIO-Math-Reasoning/Gaokao2023-Math-En"),
+    "mmlu": KnownSet("MMLU", "cais/mmlu", "all"),
+    "gpqa": KnownSet("GPQA Diamond", "Idavidrein/gpqa", "gpqa_diamond"),
 }

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import TemplateError
+from tokenizers.decoders import DecodeStream
 
-from grpo.core import THINK_OPEN, Phases, Problem, TokenIds
+from grpo.core import TARGET_COLUMN, THINK_CLOSE, THINK_OPEN, Phases, Problem, TokenIds
 from grpo.data.phases import find_phases
 from grpo.data.settings import DataSettings
 from grpo.errors import UserError
@@ -35,6 +36,8 @@ class ChatFormat:
     context: int
     """The most tokens that the model takes, prompt and response together."""
     settings: DataSettings
+    thinks: bool = True
+    """If not, each prompt ends with a thinking block that is already closed."""
 
     def prompt(self, problem: Problem) -> Prompt:
         if not self.tokenizer.chat_template:
@@ -45,6 +48,8 @@ class ChatFormat:
             )
         except TemplateError as error:
             raise UserError(f"the chat template refuses problem {problem.id}: {error}") from error
+        if not self.thinks and not text.rstrip().endswith(THINK_CLOSE):
+            text = f"{_before_thinking(text)}{THINK_OPEN}\n\n{THINK_CLOSE}\n\n"
         return Prompt(text, self.encode(text))
 
     def encode(self, text: str) -> TokenIds:
@@ -57,6 +62,11 @@ class ChatFormat:
         return self.tokenizer.decode(
             list(response_ids[:-1] if ended else response_ids), clean_up_tokenization_spaces=False
         )
+
+    def pieces(self, response_ids: TokenIds) -> list[str]:
+        """What each token adds to the text. A character in several tokens goes to the last."""
+        stream, core = DecodeStream(skip_special_tokens=False), self.tokenizer.backend_tokenizer
+        return ["" if t in self.end_ids else stream.step(core, t) or "" for t in response_ids]
 
     def phases(self, prompt: Prompt, response_ids: TokenIds) -> Phases:
         # The model has more rows than the tokenizer has ids, and those spell nothing.
@@ -88,9 +98,16 @@ class ChatFormat:
     def _messages(self, problem: Problem) -> list[dict[str, str]]:
         messages = [dict(message) for message in problem.messages]
         messages = messages or [{"role": "user", "content": problem.question}]
-        if self.settings.instruction:
+        if instruction := self.settings.instruction:
+            if self.settings.target_tokens:
+                target = problem.columns.get(TARGET_COLUMN, self.settings.target_tokens[1])
+                instruction = instruction.replace("{target}", str(target))
             asking = [message for message in messages if message["role"] == "user"][-1]
-            asking["content"] += f"\n\n{self.settings.instruction}"
+            asking["content"] += f"\n\n{instruction}"
         if self.settings.system_prompt is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.settings.system_prompt})
         return messages
+
+
+def _before_thinking(prompt: str) -> str:
+    return prompt.rpartition(THINK_OPEN)[0] if prompt.rstrip().endswith(THINK_OPEN) else prompt

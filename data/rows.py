@@ -1,12 +1,13 @@
 """From rows to problems, wherever the rows came from."""
 
 import logging
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
-from grpo.core import Problem
+from grpo.core import TARGET_COLUMN, Problem
 from grpo.data import choices
 from grpo.data.cells import as_list, as_text, conversation, gold_answer, written_list
 from grpo.data.columns import WORKED_SOLUTION, Columns, Row, cell, fold
@@ -34,7 +35,7 @@ def to_problems(rows: Rows, settings: DataSettings) -> list[Problem]:
     left_out: list[int] = []
     for number, problem in _with_unique_ids(_read_each(rows, settings), rows, settings):
         if problem.question and problem.answer:
-            problems.append(problem)
+            problems.append(_with_target(problem, settings))
         else:
             left_out.append(number)
         if len(problems) == settings.limit:
@@ -57,6 +58,15 @@ def to_problems(rows: Rows, settings: DataSettings) -> list[Problem]:
             ", ..." if len(left_out) > 5 else "",
         )
     return problems
+
+
+def _with_target(problem: Problem, settings: DataSettings) -> Problem:
+    """The question decides it, so it is the same in every run and on every rank."""
+    if not settings.target_tokens:
+        return problem
+    least, most = settings.target_tokens
+    target = least + zlib.crc32(ascii(problem.question).encode()) % (most - least + 1)
+    return replace(problem, columns={**problem.columns, TARGET_COLUMN: target})
 
 
 def _read_each(rows: Rows, settings: DataSettings) -> Iterator[tuple[int, Problem]]:

@@ -1,8 +1,14 @@
 """Which problems to load, and how to put them to the model."""
 
-from pydantic import PositiveInt
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import PositiveInt, model_validator
 
 from grpo.settings import Settings
+
+PROMPT_KEYS = {"instruction", "system_prompt", "target_tokens"}
+"""The settings that shape a prompt, whichever problems it holds."""
 
 
 class DataSettings(Settings):
@@ -24,5 +30,20 @@ class DataSettings(Settings):
     """Text that follows each question in the prompt."""
     system_prompt: str | None = None
     """A system message to open each prompt with."""
+    target_tokens: tuple[PositiveInt, PositiveInt] | None = None
+    """For LCPO: each problem gets a length in this range, for `{target}` in the instruction."""
     shuffle: bool = True
     """Visit the problems in a new seeded order each epoch."""
+
+    def prompted_as(self, trained: Mapping[str, Any]) -> "DataSettings":
+        """With the prompt of a run's `data` section, but for what was set here."""
+        prompt = {key: value for key, value in trained.items() if key in PROMPT_KEYS}
+        return DataSettings(**prompt | self.model_dump(exclude_unset=True))
+
+    @model_validator(mode="after")
+    def _the_target_is_stated(self) -> Self:
+        if self.target_tokens and self.target_tokens[0] > self.target_tokens[1]:
+            raise ValueError("target_tokens is [least, most]")
+        if self.target_tokens and "{target}" not in self.instruction:
+            raise ValueError("target_tokens needs an instruction with {target} in it")
+        return self

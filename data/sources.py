@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from grpo.core import Problem
 from grpo.data import hub
 from grpo.data.columns import names_a_problem
-from grpo.data.files import read_json, read_json_lines
+from grpo.data.files import HeaderTest, read_json, read_json_lines
 from grpo.data.known import KNOWN_SETS
 from grpo.data.rows import Rows, to_problems
 from grpo.data.settings import DataSettings
@@ -21,13 +21,14 @@ from grpo.errors import UserError, suggestion
 logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
-_USUAL_SPLITS = ("train", "test", "validation")
+USUAL_SPLITS = ("train", "test", "validation")
+_HELD_OUT_FIRST = ("test", "validation", "train")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def load_problems(settings: DataSettings) -> list[Problem]:
-    """The usable problems of `settings.source`, in its order."""
-    return to_problems(_open(settings), settings)
+def load_problems(settings: DataSettings, held_out: bool = False) -> list[Problem]:
+    """The usable problems of `settings.source`, in its order. `held_out` prefers the test split."""
+    return to_problems(open_rows(settings, held_out), settings)
 
 
 def problems_from_rows(
@@ -37,22 +38,25 @@ def problems_from_rows(
     return to_problems(Rows("problems", enumerate(rows, start=1)), settings)
 
 
-def _open(settings: DataSettings) -> Rows:
-    source = settings.source
+def open_rows(
+    settings: DataSettings, held_out: bool = False, is_header: HeaderTest | None = None
+) -> Rows:
+    """`is_header` is for a file whose rows need not be problems."""
+    source, usual = settings.source, _HELD_OUT_FIRST if held_out else USUAL_SPLITS
     name = source.lower()
     path = Path(os.path.expanduser(source))
     if name == "demo":
-        return _open_demo(settings)
+        return _open_demo(settings, usual)
     if name in KNOWN_SETS:
-        return _open_known(name, settings)
+        return _open_known(name, settings, usual)
     if source and os.path.isdir(path):
-        return _open_folder(path, settings)
+        return _open_folder(path, settings, usual)
     if source and os.path.exists(path):
         if settings.split or settings.subset:
             logger.info("%s is read whole: data.split and data.subset do not apply to a file", path)
-        return _open_file(path, settings)
+        return _open_file(path, settings, is_header)
     if _HUB_ID.fullmatch(source) and path.suffix.lower() not in _SUFFIXES:
-        return _open_hub(source, settings)
+        return _open_hub(source, settings, usual)
     if path.suffix or "/" in source:
         raise UserError(f"there is no file {path.absolute()}. Check data.source.")
     raise UserError(
@@ -61,18 +65,18 @@ def _open(settings: DataSettings) -> Rows:
     )
 
 
-def _open_demo(settings: DataSettings) -> Rows:
+def _open_demo(settings: DataSettings, usual: Sequence[str]) -> Rows:
     from grpo.data.demo_task import demo_rows
 
-    split = _choose_split("demo", ("train", "test"), settings.split)
-    return Rows(f"demo ({split})", enumerate(demo_rows(split), start=1))
+    split = _choose_split("demo", ("train", "test"), settings.split, usual)
+    return Rows(f"demo ({split})", enumerate(demo_rows(split, settings.subset), start=1))
 
 
-def _open_known(name: str, settings: DataSettings) -> Rows:
+def _open_known(name: str, settings: DataSettings, usual: Sequence[str]) -> Rows:
     known = KNOWN_SETS[name]
     if not (data_dir := os.environ.get("GRPO_DATA_DIR")):
         splits = hub.load_splits(known.hub_id, settings.subset or known.subset)
-        split = _choose_known_split(name, name, splits, settings.split)
+        split = _choose_known_split(name, name, splits, settings.split, usual)
         return Rows(name, enumerate(hub.rows_of(splits[split]), start=1))
 
     folder = Path(os.path.expanduser(data_dir), name)
@@ -85,26 +89,28 @@ def _open_known(name: str, settings: DataSettings) -> Rows:
             f"GRPO_DATA_DIR is set, but there is no {folder / (settings.split or '<split>')}.jsonl."
             f" Save {known.hub_id} there, or unset GRPO_DATA_DIR to download it."
         )
-    split = _choose_known_split(name, f"{folder} (from GRPO_DATA_DIR)", files, settings.split)
+    split = _choose_known_split(
+        name, f"{folder} (from GRPO_DATA_DIR)", files, settings.split, usual
+    )
     return _open_file(files[split], settings)
 
 
-def _open_folder(folder: Path, settings: DataSettings) -> Rows:
+def _open_folder(folder: Path, settings: DataSettings, usual: Sequence[str]) -> Rows:
     """Files named for their splits are read as files. Other layouts are left to `datasets`."""
     files = _split_files(folder)
-    if not settings.subset and any(split in files for split in (settings.split, *_USUAL_SPLITS)):
-        return _open_file(files[_choose_split(str(folder), files, settings.split)], settings)
-    return _open_hub(str(folder.absolute()), settings)
+    if not settings.subset and any(split in files for split in (settings.split, *usual)):
+        return _open_file(files[_choose_split(str(folder), files, settings.split, usual)], settings)
+    return _open_hub(str(folder.absolute()), settings, usual)
 
 
-def _open_hub(name: str, settings: DataSettings) -> Rows:
+def _open_hub(name: str, settings: DataSettings, usual: Sequence[str]) -> Rows:
     splits = hub.load_splits(name, settings.subset)
-    split = _choose_split(name, splits, settings.split)
+    split = _choose_split(name, splits, settings.split, usual)
     return Rows(f"{name} ({split})", enumerate(hub.rows_of(splits[split]), start=1))
 
 
-def _open_file(path: Path, settings: DataSettings) -> Rows:
-    is_header = partial(names_a_problem, settings=settings)
+def _open_file(path: Path, settings: DataSettings, is_header: HeaderTest | None = None) -> Rows:
+    is_header = is_header or partial(names_a_problem, settings=settings)
     match path.suffix.lower():
         case ".jsonl" | ".ndjson":
             return Rows(str(path), read_json_lines(path), unit="line")
@@ -125,24 +131,29 @@ def _split_files(folder: Path) -> dict[str, Path]:
     return files
 
 
-def _choose_known_split(name: str, origin: str, splits: Collection[str], asked: str | None) -> str:
-    if not KNOWN_SETS[name].benchmark:
-        # A missing train file must not mean training on the test split.
-        return _choose_split(origin, splits, asked or "train")
+def _choose_known_split(
+    name: str, origin: str, splits: Collection[str], asked: str | None, usual: Sequence[str]
+) -> str:
+    meant_for = KNOWN_SETS[name].splits
+    if "train" in meant_for:  # a missing file must not mean that the other split is used
+        asked = asked or _choose_split(name, meant_for, None, usual)
+        return _choose_split(origin, splits, asked, usual)
     if list(splits) == ["train"] and asked != "train":
-        _choose_split(origin, ["test"], asked)
+        _choose_split(origin, ["test"], asked, usual)
         return "train"
-    return _choose_split(origin, splits, asked)
+    return _choose_split(origin, splits, asked, usual)
 
 
-def _choose_split(origin: str, splits: Collection[str], asked: str | None) -> str:
-    usual = [split for split in _USUAL_SPLITS if split in splits]
+def _choose_split(
+    origin: str, splits: Collection[str], asked: str | None, usual: Sequence[str]
+) -> str:
+    present = [split for split in usual if split in splits]
     only = list(splits) if len(splits) == 1 else []
-    split = asked or next(iter(usual + only), "train")
+    split = asked or next(iter(present + only), usual[0])
     if split not in splits:
         raise UserError(
             f"{origin} has no split {split!r}. Set data.split to one of: {', '.join(splits)}."
         )
-    if not asked and split != "train":
-        logger.warning("%s has no train split, so its %s split is used", origin, split)
+    if not asked and split != usual[0]:
+        logger.warning("%s has no %s split, so its %s split is used", origin, usual[0], split)
     return split

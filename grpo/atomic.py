@@ -29,9 +29,9 @@ def discard(folder: Path) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
+    partial.write_text(text, encoding="utf-8", errors="backslashreplace")
     flush(partial)
     partial.replace(path)
 

@@ -1,16 +1,17 @@
-"""The `grpo` command. Each subcommand imports what it needs, so the quick ones stay quick."""
+"""The `grpo` command: its arguments and its exit status."""
 
-import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
+from grpo import commands
 from grpo.console import complain, say, show_messages
 from grpo.errors import RunError, UserError
 from grpo.processes import exit_at_once, one_of_several_ranks, under_launcher
+
+_FOR_SEVERAL_RANKS = ("train", "sample", "label", "distill", "revise", "eval")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,11 +60,11 @@ def _status_of(run: Callable[[Namespace], None], arguments: Namespace) -> int:
 
 def _parser() -> ArgumentParser:
     parser = ArgumentParser("grpo", description="Train reasoning models to think less.")
-    commands = parser.add_subparsers(required=True, metavar="command")
+    subparsers = parser.add_subparsers(required=True, metavar="command")
 
     def command(name: str, run: Callable[[Namespace], None]) -> ArgumentParser:
-        subparser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
-        subparser.set_defaults(run=run, shared=run in (_train, _sample, _label, _distill, _revise))
+        subparser = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
+        subparser.set_defaults(run=run, shared=name in _FOR_SEVERAL_RANKS)
         return subparser
 
     def overrides(subparser: ArgumentParser, example: str) -> None:
@@ -71,7 +72,7 @@ def _parser() -> ArgumentParser:
             "overrides", nargs="*", default=[], metavar="key=value", help=f"such as {example}"
         )
 
-    train = command("train", _train)
+    train = command("train", commands.train)
     train.add_argument("--config", required=True, help="a YAML file, or a recipe such as pear.yaml")
     train.add_argument(
         "--dry-run", action="store_true", help="print the config, the memory plan and one prompt"
@@ -79,138 +80,90 @@ def _parser() -> ArgumentParser:
     train.add_argument("--gpus", metavar="NxGB", help="plan a dry run for other GPUs, such as 4x80")
     overrides(train, "train.steps=10")
 
-    data = command("data", _data)
+    data = command("data", commands.data)
     data.add_argument("source", help="a known name such as gsm8k, a hub id or a file")
     data.add_argument("--limit", type=int, metavar="N", help="only the first N")
     overrides(data, "data.split=test or data.answer_column=gold")
 
-    grade = command("grade", _grade)
+    grade = command("grade", commands.grade)
     grade.add_argument("file", type=Path, help="JSON Lines with the keys gold and response")
 
     for name, run, recipe, example in (
-        ("sample", _sample, "label.yaml", "data.limit=100"),
-        ("label", _label, "label.yaml", "traces=mine.jsonl or revision.detector=probe"),
-        ("distill", _distill, "reflection-model.yaml", "labels=runs/labels/labels.jsonl"),
-        ("revise", _revise, "revise.yaml", "revision.detector=probe"),
+        ("sample", commands.sample, "label.yaml", "data.limit=100"),
+        ("label", commands.label, "label.yaml", "traces=mine.jsonl or revision.detector=probe"),
+        ("distill", commands.distill, "reflection-model.yaml", "labels=runs/labels/labels.jsonl"),
+        ("revise", commands.revise, "revise.yaml", "revision.detector=probe"),
     ):
         job = command(name, run)
         job.add_argument("--config", default=recipe, help=f"a YAML file; {recipe} by default")
         overrides(job, example)
 
-    repro = command("repro-rea", _repro_rea)
-    repro.add_argument(
-        "--scale", choices=["full", "small"], default="full", help="small is for a CPU"
+    evaluate = command("eval", commands.evaluate)
+    evaluate.add_argument("--model", help="a hub id, a model's folder, a run folder or an adapter")
+    evaluate.add_argument(
+        "--data", nargs="+", default=[], metavar="SET", help="known names, hub ids or files"
     )
-    repro.add_argument("--seed", type=int, default=0, help="for every stage")
-    repro.add_argument("--output", type=Path, help="runs/repro-rea-SCALE-seedN by default")
-    repro.add_argument("--dry-run", action="store_true", help="only print the stages")
-    overrides(repro, "label:data.limit=2000; the recipes are label, distill, train and test")
+    evaluate.add_argument("--limit", type=int, metavar="N", help="the first N problems of each set")
+    evaluate.add_argument("--max-tokens", type=int, metavar="N", help="16,384 by default")
+    evaluate.add_argument("--samples", type=int, metavar="N", help="of each problem")
+    evaluate.add_argument("--no-think", action="store_true", help="close the thinking at once")
+    evaluate.add_argument("--output", help="in the run folder, or runs/eval/MODEL, by default")
+    evaluate.add_argument(
+        "--report", action="store_true", help="of a run: evaluate its start too, and compare them"
+    )
+    evaluate.add_argument("--config", default="eval.yaml", help="a YAML file; eval.yaml by default")
+    overrides(evaluate, "eval.temperature=1 or data.answer_column=gold")
 
-    demo = command("demo", _demo)
+    analyze = command("analyze", commands.analyze)
+    analyze.add_argument("sources", nargs="+", help="files of traces, runs or evaluations")
+    analyze.add_argument("--model", help="also measure entropy, under this model")
+    analyze.add_argument("--tokenizer", help="count tokens with this model's tokenizer")
+    analyze.add_argument("--limit", type=int, metavar="N", help="the first N traces of each source")
+    analyze.add_argument("--output", type=Path, help="a folder for the tables and figures")
+    overrides(analyze, "data.answer_column=gold")
+
+    report = command("report", commands.report)
+    report.add_argument(
+        "folders",
+        nargs="+",
+        metavar="[NAME=]FOLDER",
+        help="runs or evaluations; a name pools seeds",
+    )
+    report.add_argument(
+        "--baseline",
+        action="append",
+        default=[],
+        metavar="[NAME=]FOLDER",
+        help="by default the first run's starting model if it was evaluated, or the first folder",
+    )
+    report.add_argument("--output", type=Path, help="report.html in the last folder by default")
+
+    def pipeline(name: str, run: Callable[[Namespace], None], example: str) -> ArgumentParser:
+        subparser = command(name, run)
+        subparser.add_argument("--model", help="the starting model")
+        subparser.add_argument("--output", type=Path, help="a folder under runs/ by default")
+        subparser.add_argument("--dry-run", action="store_true", help="only print the stages")
+        overrides(subparser, example)
+        return subparser
+
+    kinds = "the recipes are label, distill, train and test"
+    pear = pipeline(
+        "repro-pear", commands.repro_pear, "test:eval.limit=500; the recipes are train and test"
+    )
+    rea = pipeline("repro-rea", commands.repro_rea, f"label:data.limit=2000; {kinds}")
+    for repro, swept, default in ((pear, "--alpha", 1), (rea, "--quantile", 0.2)):
+        repro.add_argument(
+            "--scale", choices=["full", "small"], default="full", help="small is for a CPU"
+        )
+        repro.add_argument("--seed", type=int, default=0, help="for every stage")
+        repro.add_argument(
+            swept, type=float, action="append", help=f"{default} by default; repeat it for a sweep"
+        )
+    study = pipeline("study", commands.study, f"train:train.steps=24; {kinds}")
+    study.add_argument("--seed", type=int, action="append", help="0, 1 and 2 by default")
+
+    demo = command("demo", commands.demo)
     demo.add_argument("--seed", type=int, default=0, help="for every stage")
     demo.add_argument("--output", type=Path, help="runs/demo, or runs/demo-seedN, by default")
     overrides(demo, "rewards.pear.alpha=0.5, for the PEAR stage")
     return parser
-
-
-def _train(arguments: Namespace) -> None:
-    """Train a model, or resume the run in its output_dir."""
-    from grpo.config import Config
-
-    if arguments.gpus and not arguments.dry_run:
-        raise UserError("--gpus is for --dry-run. To train on several, use `accelerate launch`")
-    config = Config.load(arguments.config, arguments.overrides)
-    if arguments.dry_run:
-        from grpo.dry_run import dry_run
-
-        dry_run(config, arguments.gpus)
-    else:
-        from grpo.trainer import GRPOTrainer
-
-        GRPOTrainer(config).train()
-
-
-def _data(arguments: Namespace) -> None:
-    """Print the problems as they are read, as JSON Lines."""
-    from grpo.config import Config
-    from grpo.data.sources import load_problems
-    from grpo.recipes import apply_overrides
-
-    values = {"model": "none", "data": {"source": arguments.source, "limit": arguments.limit}}
-    overrides = [f"data.{override.removeprefix('data.')}" for override in arguments.overrides]
-    for problem in load_problems(Config(**apply_overrides(values, overrides, Config)).data):
-        _emit({"id": problem.id, "question": problem.question, "answer": problem.answer})
-
-
-def _grade(arguments: Namespace) -> None:
-    """Grade responses, and print a JSON line for each."""
-    from grpo.data.grade_file import grade_file
-
-    for verdict in grade_file(arguments.file):
-        _emit({"correct": verdict.correct, "extracted": verdict.extracted})
-
-
-def _sample(arguments: Namespace) -> None:
-    """Sample and grade a model's responses, into traces.jsonl."""
-    from grpo.config import TraceConfig
-
-    config = TraceConfig.load(arguments.config, arguments.overrides)
-    from grpo.jobs.labelling import Labelling
-
-    job = Labelling(config)
-    with job.open():
-        job.sample()
-
-
-def _label(arguments: Namespace) -> None:
-    """Find which chunks of sampled or supplied traces state the result, into labels.jsonl."""
-    from grpo.config import TraceConfig
-
-    config = TraceConfig.load(arguments.config, arguments.overrides)
-    from grpo.jobs.labelling import Labelling
-
-    job = Labelling(config)
-    with job.open():
-        job.label()
-
-
-def _distill(arguments: Namespace) -> None:
-    """Train a reflection model on labels, and test it on held-out ones."""
-    from grpo.config import DistillConfig
-
-    config = DistillConfig.load(arguments.config, arguments.overrides)
-    from grpo.jobs.distill import distill
-
-    distill(config)
-
-
-def _revise(arguments: Namespace) -> None:
-    """Measure accuracy and tokens under each kind of cut, with no training."""
-    from grpo.config import TraceConfig
-
-    config = TraceConfig.load(arguments.config, arguments.overrides)
-    from grpo.jobs.revise import revise
-
-    revise(config)
-
-
-def _repro_rea(arguments: Namespace) -> None:
-    """Run every stage of REA-RL, or those that are still to do."""
-    from grpo.repro.rea import rea_stages
-    from grpo.repro.stages import run_stages
-
-    scale, seed = arguments.scale, arguments.seed
-    folder = (arguments.output or Path(f"runs/repro-rea-{scale}-seed{seed}")).expanduser()
-    run_stages(folder, rea_stages(folder, scale, seed, arguments.overrides), arguments.dry_run)
-
-
-def _demo(arguments: Namespace) -> None:
-    """Teach a small model to overthink, then train that out with PEAR. Runs on a CPU."""
-    from grpo.demo import run_demo
-
-    folder = Path(f"runs/demo-seed{arguments.seed}" if arguments.seed else "runs/demo")
-    run_demo(arguments.output or folder, arguments.seed, arguments.overrides)
-
-
-def _emit(row: dict[str, Any]) -> None:
-    print(json.dumps(row))

@@ -16,12 +16,13 @@ from pydantic import (
 
 from grpo.data.settings import DataSettings
 from grpo.errors import UserError
+from grpo.evaluation.settings import EvalSettings, PeriodicEvalSettings
 from grpo.learning.settings import CheckpointSettings, LearnerSettings
 from grpo.objective import ObjectiveSettings
 from grpo.recipes import apply_overrides, read_recipe, to_yaml
 from grpo.revision.settings import DistillSettings, RevisionSettings
 from grpo.rewards.registry import resolve_options
-from grpo.sampling.settings import RolloutSettings
+from grpo.sampling.settings import EngineSettings, RolloutSettings
 from grpo.settings import Settings, explain
 from grpo.tracking import WandbSettings
 
@@ -75,6 +76,8 @@ class Config(Recipe):
     train: TrainSettings = TrainSettings()
     rewards: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Each reward's name, built in or `module:function`, with its `weight` and options."""
+    eval: PeriodicEvalSettings | None = None
+    """Evaluate the policy while it trains."""
     wandb: WandbSettings | None = None
     """Log to Weights & Biases too."""
 
@@ -94,6 +97,22 @@ class Config(Recipe):
         if self.train.updates_per_batch > self.rollout.prompts_per_step:
             raise ValueError("train.updates_per_batch is more than rollout.prompts_per_step")
         return self
+
+    @model_validator(mode="after")
+    def _lcpo_has_its_targets(self) -> Self:
+        if {"lcpo_exact", "lcpo_max"} & self.rewards.keys() and not self.data.target_tokens:
+            raise ValueError("an LCPO reward needs data.target_tokens, as in lcpo-exact.yaml")
+        return self
+
+
+class EvalConfig(Recipe):
+    """For `grpo eval`."""
+
+    eval: EvalSettings
+    data: DataSettings = DataSettings()
+    rollout: EngineSettings = EngineSettings()
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """In which the model computes."""
 
 
 class TraceConfig(Recipe):

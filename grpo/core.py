@@ -11,6 +11,7 @@ from grpo.errors import UserError
 
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
+TARGET_COLUMN = "target_tokens"
 
 TokenIds = tuple[int, ...]
 PerToken = NDArray[np.float32]
@@ -101,3 +102,5 @@ class Group:
 
     problem: Problem
     rollouts: tuple[Rollout, ...]
+    max_tokens: int = 16384
+    """The limit under which they were sampled."""

@@ -13,12 +13,15 @@ from torch import Tensor
 
 from grpo import objective
 from grpo.core import PerRollout, Rollout
+from grpo.data.prompts import ChatFormat
 from grpo.learning.scorer import Scores
 from grpo.objective import ObjectiveSettings, Sample
+from grpo.rewards.reflection import count_reflections
 from grpo.rewards.terms import RewardedGroup
 
 Metrics = dict[str, Any]
 PHASES = ("sample", "grade", "revise", "score", "reward", "update", "send")
+_SHOWN = 2  # responses a step whose entropies are kept, with their revisions
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ def response_metrics(rollouts: Sequence[Rollout]) -> Metrics:
         "mean_tokens": fmean(len(r.response_ids) for r in rollouts),
         "thinking_tokens": fmean(r.thinking_tokens for r in rollouts),
         "answer_tokens": fmean(r.answer_tokens for r in rollouts),
+        "reflections": fmean(map(count_reflections, rollouts)),
         "truncated": fmean(r.truncated for r in rollouts),
         "closed_thinking": fmean(r.phases.closed for r in rollouts),
         "grading_timeouts": sum(r.verdict.timed_out for r in rollouts),
@@ -102,6 +106,8 @@ def rollout_records(
             yield {
                 "step": step,
                 "problem_id": rewarded.group.problem.id,
+                "question": rewarded.group.problem.question,
+                "answer": rewarded.group.problem.answer,
                 "prompt_ids": rollout.prompt_ids,
                 "response_ids": rollout.response_ids,
                 "text": rollout.text,
@@ -113,6 +119,26 @@ def rollout_records(
                 "revised_from": rollout.revised_from,
                 "rewards": {name: values[index] for name, values in rewarded.terms.items()},
                 "advantage": group_advantages[index],
+            }
+
+
+def entropy_records(
+    batch: Sequence[RewardedGroup], updates: Sequence[Update], chat: ChatFormat
+) -> Iterator[dict[str, Any]]:
+    """A few responses of one group, token by token, so that a report needs no model."""
+    entropies = {x.rollout: s.entropy for update in updates[::-1] for x, s in update.scored}
+    groups = [rewarded.group.rollouts for rewarded in batch]
+    group = max(groups, key=lambda g: (g[0] in entropies, g[-1].revised_from is not None))
+    first_row = sum(map(len, groups[: groups.index(group)]))
+    revisions = [r for r in group if r.revised_from is not None][:_SHOWN]
+    originals = [group[r.revised_from or 0] for r in revisions] or group[:_SHOWN]
+    for index, rollout in enumerate(group):
+        if rollout in entropies and rollout in (*originals, *revisions):
+            yield {
+                "row": first_row + index,
+                "group_row": first_row,
+                "pieces": chat.pieces(rollout.response_ids),
+                "entropy": [round(value, 2) for value in entropies[rollout].tolist()],
             }
 
 

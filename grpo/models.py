@@ -38,15 +38,15 @@ LayerAttention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 def load_architecture(name: str) -> PreTrainedConfig:
-    with _opening(name):
+    with opening(name):
         architecture = AutoConfig.from_pretrained(name, trust_remote_code=False)
     if reason := _unsupported(architecture):
-        raise UserError(f"cannot train {name}: {reason}")
+        raise UserError(f"cannot use {name}: {reason}")
     return architecture
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    with _opening(name):
+    with opening(name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Some versions of transformers rebuild a tokenizer as the wrong kind, and it drops spaces.
     if "a b\nc" not in tokenizer.decode(tokenizer.encode("a b\nc")):
@@ -61,7 +61,7 @@ def load_model(
     architecture = load_architecture(name)
     # Set by an accelerate config for FSDP, this gives all but the first rank empty weights.
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
-    with _opening(name), no_progress_bars():
+    with opening(name), no_progress_bars():
         return AutoModelForCausalLM.from_pretrained(
             name, config=architecture, dtype=dtype, attn_implementation=attention
         )
@@ -138,7 +138,7 @@ def _unsupported(architecture: PreTrainedConfig) -> str | None:
 
 
 @contextmanager
-def _opening(name: str) -> Iterator[None]:
+def opening(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:

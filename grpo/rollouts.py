@@ -22,6 +22,7 @@ class SampledGroup:
     problem: Problem
     prompt: Prompt
     completions: list[Completion]
+    max_tokens: int
 
 
 def open_chat(model: str, settings: DataSettings) -> ChatFormat:
@@ -57,7 +58,8 @@ def sample_groups(
         for place, prompt in enumerate(prompts, drawn)
     ]
     sampled = engines.sample(requests, settings.temperature, settings.top_p, on_group)
-    return [SampledGroup(*each) for each in zip(problems, prompts, sampled, strict=True)]
+    limits = (request.max_tokens for request in requests)
+    return [SampledGroup(*each) for each in zip(problems, prompts, sampled, limits, strict=True)]
 
 
 def grade_groups(
@@ -88,7 +90,9 @@ def _grade(grader: Grader, chat: ChatFormat, sampled: Sequence[SampledGroup]) ->
         )
         for (group, completion, text), verdict in zip(responses, verdicts, strict=True)
     )
-    return [Group(g.problem, tuple(islice(rollouts, len(g.completions)))) for g in sampled]
+    return [
+        Group(g.problem, tuple(islice(rollouts, len(g.completions))), g.max_tokens) for g in sampled
+    ]
 
 
 def _as_graded(text: str, prompt: Prompt, completion: Completion) -> str:

@@ -13,12 +13,14 @@ from grpo.atomic import discard, flush, replace_text, whole_folder
 from grpo.config import Config, DistillConfig
 from grpo.errors import UserError
 from grpo.rewards.terms import Measured
+from grpo.run_log import RunLog, step_name, step_of
 from grpo.stored import FORMAT_VERSION, differences, lock_folder, read_versioned, refuse_other_run
 
 # These change how long or where a run works, and not what it learns.
 MAY_CHANGE = (
     "output_dir",
     "wandb",
+    "eval",
     "rollout.engine",
     "rollout.gpus",
     "rollout.tensor_parallel",
@@ -33,7 +35,7 @@ MAY_CHANGE = (
     "train.zero_stage",
     "train.offload",
 )
-_CONTENTS = ("config.yaml", "metrics.jsonl", "rollouts", "checkpoints", "model")
+_CONTENTS = ("config.yaml", "metrics.jsonl", "rollouts", "entropy", "checkpoints", "model")
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class RunFolder:
         """`inputs` describes what the config does not: a resume must have the same."""
         self.config, self.inputs = config, dict(inputs)
         self.path = Path(config.output_dir).expanduser()
-        self.model = self.path / "model"
+        self.model, self.log = self.path / "model", RunLog(self.path)
         self.run_id = uuid.uuid4().hex[:12]
         self.exported_step: int | None = None
         self.measured: Measured = {}
@@ -74,17 +76,17 @@ class RunFolder:
     def is_finished(self, steps: int) -> bool:
         return self.exported_step == steps and self.model.exists()
 
-    def record(
-        self, metrics: Mapping[str, Any], rollouts: Iterable[Mapping[str, Any]] = ()
-    ) -> None:
-        if lines := "".join(json.dumps(rollout) + "\n" for rollout in rollouts):
-            replace_text(self.path / "rollouts" / f"{_name(metrics['step'])}.jsonl", lines)
+    def record(self, metrics: Mapping[str, Any], **logs: Iterable[Mapping[str, Any]]) -> None:
+        """Each log's rows go into the step's file in the folder of that name."""
+        for name, rows in logs.items():
+            if lines := "".join(json.dumps(row) + "\n" for row in rows):
+                replace_text(self.path / name / f"{step_name(metrics['step'])}.jsonl", lines)
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
         flush(self.path / "metrics.jsonl")
 
     def checkpoint_at(self, position: Position) -> Path:
-        return self.path / "checkpoints" / _name(position.step)
+        return self.path / "checkpoints" / step_name(position.step)
 
     def join(self, run_id: str) -> None:
         """Each rank writes a part of every checkpoint, so all must see the main rank's folder."""
@@ -157,7 +159,7 @@ class RunFolder:
         replace_text(self.path / "run.json", json.dumps(manifest, indent=2) + "\n")
 
     def _checkpoints(self) -> list[Path]:
-        return sorted(self.path.glob("checkpoints/step-*[0-9]"), key=_step_of)
+        return sorted(self.path.glob("checkpoints/step-*[0-9]"), key=step_of)
 
     def _last_position(self) -> Position:
         if checkpoints := self._checkpoints():
@@ -169,17 +171,13 @@ class RunFolder:
         """Drop half-written checkpoints, and the logs of steps that will be taken again."""
         for partial in self.path.glob("checkpoints/*.partial"):
             shutil.rmtree(partial)
-        for file in self.path.glob("rollouts/step-*.jsonl"):
-            if _step_of(file) > step:
-                file.unlink()
+        for log in ("rollouts", "entropy"):
+            for file in self.path.glob(f"{log}/step-*.jsonl"):
+                if step_of(file) > step:
+                    file.unlink()
+        for evaluated in self.log.evaluated_steps:
+            if evaluated > step or not step:  # a run that begins again may have another config
+                discard(self.log.evaluation_at(evaluated))
         if (metrics := self.path / "metrics.jsonl").exists():
             lines = metrics.read_text(encoding="utf-8").splitlines(keepends=True)
             replace_text(metrics, "".join(lines[:step]))
-
-
-def _name(step: int) -> str:
-    return f"step-{step:06d}"
-
-
-def _step_of(path: Path) -> int:
-    return int(path.stem.removeprefix("step-"))

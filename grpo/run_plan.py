@@ -25,7 +25,10 @@ def plan_run(
     rollout = config.rollout
     longest = shape_of(config.model).max_position_embeddings
     context = min(prompt_tokens + rollout.max_tokens, longest)
-    policy = Wanted(config.model, rollout, context, rollout.prompts_per_step, rollout.group_size)
+    tested = min(prompt_tokens + ((config.eval and config.eval.max_tokens) or 0), longest)
+    policy = Wanted(
+        config.model, rollout, max(context, tested), rollout.prompts_per_step, rollout.group_size
+    )
     revision, window, second = config.revision, None, []
     if revision and revision.detector == "model" and distilled_from:
         revision = revision.model_copy(update={"model": distilled_from.model})

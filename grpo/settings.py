@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -74,7 +74,7 @@ class Settings(BaseModel):
 
 
 def _section_in(annotation: Any) -> Any:
-    kinds = (annotation, *get_args(annotation))
+    kinds = () if get_origin(annotation) is tuple else (annotation, *get_args(annotation))
     return next((kind for kind in kinds if hasattr(kind, "key_types")), None)
 
 

@@ -20,6 +20,7 @@ from grpo.metrics import (
     Clock,
     Metrics,
     Update,
+    entropy_records,
     response_metrics,
     reward_metrics,
     rollout_records,
@@ -51,8 +52,8 @@ class Stepper:
     report: Callable[[str], None] = lambda activity: None
     """Told what the step is busy with."""
 
-    def step(self) -> tuple[Metrics, Iterator[dict[str, Any]]]:
-        """Take the next step. Returns its metrics and a record of each rollout."""
+    def step(self) -> tuple[Metrics, dict[str, Iterator[dict[str, Any]]]]:
+        """Take the next step. Returns its metrics, and the rows for each of the run's logs."""
         clock, train = Clock(self.report), self.config.train
         number = self.position.step + 1
 
@@ -82,12 +83,15 @@ class Stepper:
             self.engines.load_weights(self.learner.changed_weights(), version=number)
 
         self.position = replace(self.position, step=number)
-        records = rollout_records(number, batch, advantages)
+        logs = {
+            "rollouts": rollout_records(number, batch, advantages),
+            "entropy": entropy_records(batch, updates, self.chat),
+        }
         metrics: Metrics = {"step": number, "lr": learning_rate}
         metrics |= response_metrics([r for rewarded in batch for r in rewarded.group.rollouts])
         metrics |= {key: metrics.get(key, 0) + count for key, count in revised.items()}
         metrics |= reward_metrics(batch) | update_metrics(updates, train)
-        return metrics | clock.metrics(), records
+        return metrics | clock.metrics(), logs
 
     def _sample(self, count: int) -> list[SampledGroup]:
         config, drawn = self.config, self.position.problems_drawn

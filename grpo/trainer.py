@@ -21,6 +21,7 @@ from grpo.learning.scorer import Scores
 from grpo.lifeline import together
 from grpo.machine import Machine
 from grpo.memory import MemoryPlan
+from grpo.periodic import PeriodicEvaluator
 from grpo.placement import warn_of_launcher_settings
 from grpo.ranks import Ranks
 from grpo.revision.detectors import check_detector, detector_identity, open_detector
@@ -77,6 +78,11 @@ class GRPOTrainer:
         read = load_problems(data) if problems is None else problems_from_rows(problems, data)
         self.chat = open_chat(config.model, data)
         self.problems, self.prompt_tokens = self.chat.usable(read)
+        self.evaluator = config.eval and PeriodicEvaluator(
+            config, config.eval, self.chat, self.ranks
+        )
+        if self.evaluator:
+            self.prompt_tokens = max(self.prompt_tokens, self.evaluator.prompt_tokens)
         epoch = math.ceil(len(self.problems) / config.rollout.prompts_per_step)
         self.steps = config.train.steps or epoch
         if len(self.problems) < config.rollout.prompts_per_step:
@@ -201,14 +207,17 @@ class GRPOTrainer:
             progress_bar("training", self.steps, run.start.step) as bar,
         ):
             stepper.report = bar.doing
+            if self.evaluator and not run.start.step:
+                track({"step": 0} | self.evaluator.if_due(stepper, folder.log))
             for step in range(run.start.step + 1, self.steps + 1):
-                metrics, rollouts = stepper.step()
-                if self.ranks.is_main:
-                    folder.record(metrics, rollouts)
-                track(metrics)
+                metrics, logs = stepper.step()
                 bar.advance()
                 left = "" if console.is_terminal else f"  {bar.time_left()}"  # a log has no bar
                 say(step_line(metrics, self.steps) + left)
+                metrics |= self.evaluator.if_due(stepper, folder.log) if self.evaluator else {}
+                if self.ranks.is_main:
+                    folder.record(metrics, **logs)
+                track(metrics)
                 for kind, advice in diagnose(metrics, config):
                     if kind not in diagnosed:
                         diagnosed.add(kind)

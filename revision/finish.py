@@ -74,7 +74,8 @@ class Finisher:
             logprobs[: cut.kept] = sampled[: cut.kept]
         logprobs = np.concatenate([logprobs, ending.logprobs])
         whole = Completion(start + ending.token_ids, logprobs, ending.truncated, ending.version)
-        return SampledGroup(cut.problem, Prompt(self.chat.decode(prompt_ids), prompt_ids), [whole])
+        prompt = Prompt(self.chat.decode(prompt_ids), prompt_ids)
+        return SampledGroup(cut.problem, prompt, [whole], cut.longest)
 
 
 def ending_tokens(revision: Rollout) -> int:

@@ -52,4 +52,4 @@ class Reviser:
                 counts.update(revised=1, tokens_saved=saved)
             else:
                 counts["discarded"] += 1
-        return [Group(g.problem, tuple(each)) for g, each in zip(groups, rollouts, strict=True)]
+        return [replace(g, rollouts=tuple(each)) for g, each in zip(groups, rollouts, strict=True)]

@@ -55,6 +55,10 @@ def measure_threshold(
 
 def count_reflections(rollout: Rollout, keywords: Sequence[str] = KEYWORDS) -> int:
     thinking = rollout.text.partition(THINK_CLOSE)[0] if rollout.thinking_tokens else ""
+    return reflections_in(thinking, keywords)
+
+
+def reflections_in(thinking: str, keywords: Sequence[str] = KEYWORDS) -> int:
     # Only Latin letters bound a word: other scripts may put no spaces around one.
     words = rf"(?<![a-z])(?:{'|'.join(map(re.escape, keywords))})(?![a-z])"
     count, previous = 0, None

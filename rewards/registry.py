@@ -12,14 +12,15 @@ from pydantic import create_model
 
 from grpo.errors import UserError, suggestion
 from grpo.rewards.accuracy import accuracy
-from grpo.rewards.kimi import kimi
+from grpo.rewards.baselines import arora_zanette, dast, kimi, lcpo_exact, lcpo_max, shorter_better
 from grpo.rewards.length import length
 from grpo.rewards.pear import pear
 from grpo.rewards.reflection import reflection
 from grpo.settings import Settings
 
+_BASELINES = (kimi, lcpo_exact, lcpo_max, shorter_better, arora_zanette, dast)
 BUILT_IN: dict[str, Callable] = {
-    reward.__name__: reward for reward in (accuracy, pear, length, reflection, kimi)
+    reward.__name__: reward for reward in (accuracy, pear, length, reflection, *_BASELINES)
 }
 
 

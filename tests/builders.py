@@ -29,6 +29,11 @@ def group(*rollouts):
     return Group(Problem("p7", "?", "1"), rollouts)
 
 
+def sized(*lengths):
+    """A negative length stands for a wrong response."""
+    return group(*(rollout(response=[2] * abs(n), correct=n > 0) for n in lengths))
+
+
 def learner(model, temperature=1.0, ranks=None, **changes):
     settings = TrainSettings(**{"precision": "fp32"} | changes)
     ranks = ranks or Ranks()
@@ -65,6 +70,12 @@ def config(model, folder, *more):
 def untied(group):
     """A random model gets everything wrong, and tied rewards give no gradient."""
     return [sum(r.response_ids) % 101 / 101 for r in group.rollouts]
+
+
+def write_lines(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
 
 
 def json_lines(folder, pattern):

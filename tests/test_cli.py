@@ -9,17 +9,13 @@ import builders
 import plain
 import pytest
 import torch
+from builders import write_lines
 
 from grpo import Config, machine, shapes
 from grpo.cli import main
 from grpo.console import say
 
 ROOT = Path(__file__).parents[1]
-
-
-def write_lines(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
 
 
 def printed_rows(capsys):

@@ -1,9 +1,9 @@
 import json
 import random
 import re
-from statistics import median
+from statistics import fmean, median
 
-from grpo import demo
+from grpo import demo, warm_start
 from grpo.cli import main
 from grpo.data.demo_task import demo_rows, demo_stories, overthinking_solution
 from grpo.data.grading import Grader
@@ -32,12 +32,26 @@ def test_solutions_are_right_and_typically_overthink():
     assert median(len(s.partition("</think>")[0].split("\n\n")) for s in solutions) >= 6
 
 
+def test_only_a_check_rescues_a_trapped_problem():
+    rng, stories = random.Random(0), demo_stories("train", "traps")[:600]
+    solutions = [overthinking_solution(story, rng, "traps") for story in stories]
+    with Grader() as grader:
+        verdicts = grader.grade([str(story.answer) for story in stories], solutions)
+    kinds = {}
+    for story, solution, verdict in zip(stories, solutions, verdicts, strict=True):
+        checked = solution.partition("</think>")[0].count("\n\n") > 1
+        kinds.setdefault(("not counting" in story.question, checked), []).append(verdict.correct)
+    assert all(kinds[False, False] + kinds[False, True])
+    assert not any(kinds[True, False])
+    assert fmean(kinds[True, True]) > 0.7
+
+
 def test_the_demo_runs_through_and_its_warm_start_teaches(model, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(demo, "BASE_MODEL", model)
-    monkeypatch.setattr(demo, "WARM_START", demo.LearnerSettings(lr=1e-2))
-    monkeypatch.setattr(demo, "WARM_START_STEPS", 20)
-    monkeypatch.setattr(demo, "WARM_START_BATCH", 2)
-    monkeypatch.setattr(demo, "TEST_SAMPLING", demo.RolloutSettings(group_size=1, max_tokens=4))
+    monkeypatch.setattr(warm_start, "BASE_MODEL", model)
+    monkeypatch.setattr(warm_start, "LEARNING", warm_start.LearnerSettings(lr=1e-2))
+    monkeypatch.setattr(warm_start, "STEPS", 20)
+    monkeypatch.setattr(warm_start, "BATCH", 2)
+    monkeypatch.setattr(demo, "TEST", [*demo.TEST, "eval.max_tokens=4", "eval.limit=8"])
     monkeypatch.chdir(tmp_path)
 
     assert main(["demo", "train.steps=1", "rollout.engine=torch", "rollout.max_tokens=4"]) == 0
@@ -46,6 +60,7 @@ def test_the_demo_runs_through_and_its_warm_start_teaches(model, tmp_path, monke
     first, last = map(float, re.findall(r"loss (\S+)", output.err))
     assert last < first < 5  # a random model's is above 5.7
     assert "planted" in output.out
+    assert output.out.endswith("The report is runs/demo/report.html\n")
     assert (tmp_path / "runs/demo/start/model/model.safetensors").exists()
     assert json.loads((tmp_path / "runs/demo/pear/demo.json").read_text()).keys() == {
         "before",

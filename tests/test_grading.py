@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import grpo
 from grpo.core import Verdict
+from grpo.data.extraction import closed
 from grpo.data.grading import Grader
 from grpo.data.worker import Worker
 from grpo.errors import UserError
@@ -316,7 +317,31 @@ def test_every_public_gold_answer_matches_itself(grader, public_data):
         for path in public_data.glob("sets/*/*.jsonl")
         for row in read_rows(path)
     ]
-    golds = [gold for gold in golds if gold and gold.count("{") == gold.count("}")]
-    verdicts = grader.grade(golds, [rf"\boxed{{{gold}}}" for gold in golds])
+    golds = list(filter(None, golds))
+    # One gold answer lacks its last brace, which a response would have.
+    verdicts = grader.grade(golds, [rf"\boxed{{{closed(gold)}}}" for gold in golds])
     assert golds
     assert [gold for gold, v in zip(golds, verdicts, strict=True) if not v.correct] == []
+
+
+def test_a_gold_answer_that_lacks_a_brace_can_be_matched(grader):
+    assert is_correct(grader, r"\frac{k!}{(k-1)!", r"\boxed{\frac{k!}{(k-1)!}}")
+    assert not is_correct(grader, r"\frac{1}{2", r"\boxed{\frac{1}{3}}")
+    assert closed(r"\left\{1, 2\right.") == r"\left\{1, 2\right."
+
+
+@pytest.mark.parametrize(
+    ("name", "explained"),
+    [
+        ("aime24_nemotron_1.5b", [3, 4, 31, 51]),
+        ("groups32_deepscaler_1.5b", []),
+        ("math500_qwq_32b", []),
+        ("math500_r1_32b", [8]),
+    ],
+)
+def test_public_verdicts_on_traces(grader, public_data, name, explained):
+    rows = read_rows(public_data / "traces" / f"{name}.jsonl")
+    responses = ["<think>" + row["response"].removeprefix("<think>") for row in rows]
+    verdicts = grader.grade([row["gold"] for row in rows], responses)
+    agrees = [v.correct == row["source_correct"] for v, row in zip(verdicts, rows, strict=True)]
+    assert [line for line, agreed in enumerate(agrees, 1) if not agreed] == explained

@@ -1,4 +1,4 @@
-"""`grpo label`, `distill`, `revise` and `repro-rea`, as a user runs them."""
+"""`grpo label`, `distill` and `revise`, as a user runs them."""
 
 import json
 import shutil
@@ -185,51 +185,3 @@ def test_the_study_without_training(thinker, reflection_model, tmp_path, capsys)
     assert ratios[2] == sum(row["tokens"] for row in normal) / sum(
         len(row["response_ids"]) for row in traces
     )
-
-
-def test_the_whole_recipe_runs_and_skips_what_is_done(thinker, models, tmp_path, capfd):
-    def of(recipe, overrides):
-        own = ("model=", "output_dir=", "labels=") + ("data.source=",) * (recipe == "train")
-        return [f"{recipe}:{each}" for each in overrides if not each.startswith(own)]
-
-    label = labelling(thinker, tmp_path, "data.limit=6", "rollout.group_size=43", "data.split=null")
-    command = ["repro-rea", "--output", str(tmp_path / "all"), f"label:model={thinker}"]
-    command += [*of("label", label), *of("test", [*label, "rollout.group_size=1"])]
-    command += [*of("train", thinkers.training(thinker, tmp_path, "train.steps=1"))]
-    command += [f"distill:model={models('llama', 'plain')}", "distill:train.batch_size=99"]
-    assert main(command) == 0
-    first = capfd.readouterr()
-    assert "solves 5 of 6 problems" in first.err
-    assert "Measuring" not in first.err
-    assert "after REA-RL" in first.out
-    assert "reflection-model/model" in (tmp_path / "all/train/config.yaml").read_text()
-
-    assert main(command) == 0
-    again = capfd.readouterr().out
-    assert (again.count(" done "), again.count(" to do ")) == (7, 1)
-    assert again.endswith(first.out[first.out.index("6 test problems") :])
-
-    # The report must never show an earlier model's figures for a later one.
-    assert main([*command, "train:train.steps=2"]) == 2
-    longer = capfd.readouterr()
-    assert "model_weights" in longer.err
-    assert f"first delete {tmp_path / 'all/test-after'}" in longer.err
-    assert "after REA-RL" not in longer.out
-    for mistake in (
-        "test:data.source=typo",
-        "train:output_dir=x",
-        "distill:model=/no/such",
-        "lr=1",
-    ):
-        assert main([*command, mistake]) == 2
-        assert "1/8" not in (errors := capfd.readouterr().err)
-        assert mistake.rpartition("=")[2] in errors
-
-
-def test_the_papers_recipe_names_its_hardware_and_is_refused_on_less(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("grpo.machine.host_memory", lambda: 24 * 10**9)
-    assert main(["repro-rea", "--output", str(tmp_path / "all")]) == 2
-    output = capsys.readouterr()
-    assert output.out.count("1 x 80 GB GPU") == 6
-    assert "more memory" in output.err
-    assert not (tmp_path / "all").exists()

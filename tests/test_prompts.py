@@ -26,7 +26,7 @@ def graded(chat, response, truncated=False):
     ids = chat.encode(response) if isinstance(response, str) else response
     ids += () if truncated else (chat.tokenizer.eos_token_id,)
     completion = Completion(ids, np.zeros(len(ids), np.float32), truncated, version=0)
-    sampled = SampledGroup(PROBLEM, chat.prompt(PROBLEM), [completion])
+    sampled = SampledGroup(PROBLEM, chat.prompt(PROBLEM), [completion], 200)
     with Grader() as grader:
         return grade_groups(grader, chat, [sampled], Ranks())[0].rollouts[0]
 

@@ -4,19 +4,12 @@ from dataclasses import replace
 
 import builders
 import pytest
+from builders import sized
 
 from grpo import Config, UserError
 from grpo.core import Phases
-from grpo.rewards.kimi import kimi
 from grpo.rewards.length import length
 from grpo.rewards.reflection import count_reflections, measure_threshold, reflection
-
-
-def sized(*lengths):
-    """A negative length stands for a wrong response."""
-    return builders.group(
-        *(builders.rollout(response=[2] * abs(n), correct=n > 0) for n in lengths)
-    )
 
 
 def thought(thinking, tokens=100, answer="But wait."):
@@ -36,14 +29,6 @@ def thought(thinking, tokens=100, answer="But wait."):
 )
 def test_length(lengths, expected):
     assert length(sized(*lengths)) == expected
-
-
-@pytest.mark.parametrize(
-    ("lengths", "expected"),
-    [([100, 400, -200, -500], [1.5, 0.75, 0, -0.5]), ([70, -70], [1, 0]), ([-10, -20], [0, -0.5])],
-)
-def test_kimi(lengths, expected):
-    assert kimi(sized(*lengths)) == expected
 
 
 @pytest.mark.parametrize(

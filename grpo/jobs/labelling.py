@@ -15,9 +15,10 @@ from grpo.data.grading import Grader
 from grpo.data.order import fingerprint
 from grpo.data.sources import load_problems
 from grpo.errors import UserError
+from grpo.evaluation.outcomes import trace_rows
 from grpo.hardware import tune_process
-from grpo.jobs.journal import Journal, Row, Work
-from grpo.jobs.traces import as_if_sampled, from_row, supplied_response, trace_rows
+from grpo.jobs.traces import as_if_sampled, from_row, supplied_response
+from grpo.journal import Journal, Progress, Row, Work
 from grpo.learning.scorer import Scorer, frozen_network
 from grpo.learning.settings import LearnerSettings
 from grpo.lifeline import together
@@ -169,10 +170,16 @@ class Labelling:
         config, chat = self.config, self.chat
         with Grader() as grader, nullcontext() if config.traces else self.policy() as engines:
 
-            def work(done: int, problems: Sequence[Problem]) -> list[Row]:
+            def work(done: int, problems: Sequence[Problem], tell: Progress) -> list[Row]:
                 if engines:
                     sampled = sample_groups(
-                        engines, chat, problems, config.rollout, run_seed=config.seed, drawn=done
+                        engines,
+                        chat,
+                        problems,
+                        config.rollout,
+                        run_seed=config.seed,
+                        drawn=done,
+                        on_group=tell,
                     )
                 else:
                     sampled = [as_if_sampled(problem, chat) for problem in problems]
@@ -200,7 +207,7 @@ class Labelling:
             self.watchdog.trip,
         ) as detector:
 
-            def work(done: int, rows: Sequence[Row]) -> Iterator[Row]:
+            def work(done: int, rows: Sequence[Row], _: Progress) -> Iterator[Row]:
                 traces = [self.chunked(row) for row in rows]
                 return map(label_row, traces, detector(traces))
 

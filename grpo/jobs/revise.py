@@ -11,9 +11,9 @@ from typing import get_args
 from grpo.atomic import replace_text
 from grpo.config import TraceConfig
 from grpo.data.grading import Grader
-from grpo.jobs.journal import Journal, Row, Work
 from grpo.jobs.labelling import Labelling, plan_sampling
 from grpo.jobs.traces import from_row
+from grpo.journal import Journal, Progress, Row, Work
 from grpo.revision.cuts import cut
 from grpo.revision.finish import Cut, Finisher
 from grpo.revision.labels import read_labels
@@ -64,7 +64,7 @@ def _kept_tokens(labels: Journal, settings: RevisionSettings) -> Iterator[int | 
 def _worker(
     job: Labelling, finisher: Callable[[], Finisher]
 ) -> Iterator[Work[tuple[Row, int | None]]]:
-    def work(done: int, items: Sequence[tuple[Row, int | None]]) -> Iterator[Row]:
+    def work(done: int, items: Sequence[tuple[Row, int | None]], _: Progress) -> Iterator[Row]:
         """Unlike in training, a revision counts even where it is wrong or longer."""
         cuts = {
             index: Cut(

@@ -2,34 +2,14 @@
 
 import numpy as np
 
-from grpo.core import THINK_CLOSE, THINK_OPEN, Group, Problem, Rollout, Verdict
+from grpo.core import THINK_CLOSE, THINK_OPEN, Problem, Rollout, Verdict
 from grpo.data.cells import as_text
-from grpo.data.columns import fold
+from grpo.data.columns import USUAL_RESPONSES, fold
 from grpo.data.prompts import ChatFormat, Prompt
 from grpo.errors import UserError
-from grpo.jobs.journal import Row
+from grpo.journal import Row
 from grpo.rollouts import SampledGroup
 from grpo.sampling.protocol import Completion
-
-_RESPONSE_COLUMNS = ("response", "completion", "generation", "output", "trace")
-
-
-def trace_rows(group: Group) -> list[Row]:
-    problem = group.problem
-    return [
-        {
-            "id": f"{problem.id}/{sample}",
-            "problem_id": problem.id,
-            "question": problem.question,
-            "answer": problem.answer,
-            "response": rollout.text,
-            "correct": rollout.correct,
-            "truncated": rollout.truncated,
-            "prompt_ids": rollout.prompt_ids,
-            "response_ids": rollout.response_ids,
-        }
-        for sample, rollout in enumerate(group.rollouts, start=1)
-    ]
 
 
 def from_row(row: Row, chat: ChatFormat) -> tuple[Problem, Rollout]:
@@ -42,11 +22,11 @@ def from_row(row: Row, chat: ChatFormat) -> tuple[Problem, Rollout]:
 
 def supplied_response(problem: Problem) -> str:
     columns = {fold(name): value for name, value in problem.columns.items()}
-    for name in _RESPONSE_COLUMNS:
+    for name in USUAL_RESPONSES:
         if name in columns:
             return as_text(columns[name])
     raise UserError(
-        f"trace {problem.id} has no column named {' or '.join(_RESPONSE_COLUMNS)}. "
+        f"trace {problem.id} has no column named {' or '.join(USUAL_RESPONSES)}. "
         f"Besides its question, it has: {', '.join(problem.columns)}"
     )
 
@@ -60,4 +40,4 @@ def as_if_sampled(problem: Problem, chat: ChatFormat) -> SampledGroup:
     closed = THINK_CLOSE in text
     ids = chat.encode(text) + (chat.tokenizer.eos_token_id,) * closed
     completion = Completion(ids, np.full(len(ids), np.nan, np.float32), not closed, version=0)
-    return SampledGroup(problem, prompt, [completion])
+    return SampledGroup(problem, prompt, [completion], len(ids))

@@ -1,5 +1,6 @@
 """Training adapters in place of the weights."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,11 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.utils import find_adapter_config_file, has_file
 
+from grpo.errors import UserError
 from grpo.learning.settings import LoraSettings
-from grpo.models import load_model
+from grpo.models import load_model, no_progress_bars, opening
 
 
 def add_adapters(model: PreTrainedModel, settings: LoraSettings, seed: int) -> Any:
@@ -35,6 +38,27 @@ def export_merged(adapted: PeftModel, weights: dict[str, Tensor], base: str, fol
     """Save the adapter in a folder of its own, and beside it a plain fp32 model that holds it."""
     state = {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
     adapted.save_pretrained(str(folder / "adapter"), state_dict=state, save_embedding_layers=False)
+    save_merged(base, str(folder / "adapter"), folder)
+
+
+def save_merged(base: str, adapter: str, folder: Path) -> None:
     fresh = load_model(base, torch.float32)
-    merged = PeftModel.from_pretrained(fresh, folder / "adapter", torch_device="cpu")
-    merged.merge_and_unload().save_pretrained(folder)
+    try:
+        merged = PeftModel.from_pretrained(fresh, adapter, torch_device="cpu").merge_and_unload()
+    except (RuntimeError, ValueError, AttributeError) as error:
+        raise UserError(f"cannot merge the adapter {adapter} into {base}: {error}") from error
+    with no_progress_bars():
+        merged.save_pretrained(folder)
+
+
+def adapter_base(name: str) -> str | None:
+    """The model that it adapts, if `name` is an adapter's folder or hub id."""
+    with opening(name):
+        if not (file := find_adapter_config_file(name)):
+            return None
+        if not has_file(name, "adapter_model.safetensors"):  # the other kind is a pickle
+            raise UserError(f"the adapter {name} has no adapter_model.safetensors")
+        base = json.loads(Path(file).read_text(encoding="utf-8")).get("base_model_name_or_path")
+    if not base:
+        raise UserError(f"{file} names no base_model_name_or_path")
+    return base

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,7 +13,7 @@ from typing import Any
 
 from grpo.atomic import replace_text
 from grpo.config import Recipe
-from grpo.console import say
+from grpo.console import printable, say
 from grpo.errors import RunError, UserError
 from grpo.machine import GB, Machine
 from grpo.memory import MemoryPlan
@@ -22,11 +22,11 @@ from grpo.ranks import Ranks
 from grpo.stored import FORMAT_VERSION, lock_folder, read_versioned
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stage:
     name: str
     about: str
-    run: Callable[[], None]
+    run: Callable[[], object]
     result: Path | None = None
     """Without one, the stage is quick and always runs."""
     settings: Any = None
@@ -36,36 +36,45 @@ class Stage:
     """Raises, before the first stage, what this one would raise days later."""
 
 
-def run_stages(folder: Path, stages: Sequence[Stage], dry_run: bool) -> None:
+def run_stages(parts: Mapping[Path, Sequence[Stage]], dry_run: bool) -> None:
+    """Each part has a folder of its own for its records, and locks it while it has work."""
     if Ranks.from_launcher().count > 1:
         raise UserError("this command launches its own ranks: start it without a launcher")
-    waiting = _still_to_do(folder, stages)
+    stages = [stage for part in parts.values() for stage in part]
+    waiting = _still_to_do(parts)
+    width = max(len(stage.name) for stage in stages) + 2
     for number, stage in enumerate(stages, start=1):
         state = "to do" if stage in waiting else "done"
-        print(
-            f"{number}. {stage.name:<11}{state:<7}{_hardware(stage):<31}{stage.about}", flush=True
-        )
+        line = f"{number:>2}. {stage.name:<{width}}{state:<7}{_hardware(stage):<31}{stage.about}"
+        print(printable(line), flush=True)
     if dry_run:
         return
     for stage in waiting:
         if stage.plan:
-            stage.plan(Machine.here(ranks_here(stage.sampling_gpus))).checked(
-                f"the stage {stage.name}"
-            )
+            machine = Machine.here(ranks_here(stage.sampling_gpus))
+            stage.plan(machine).checked(f"the stage {stage.name}")
     for stage in waiting:
         stage.check()
-    with lock_folder(folder):
-        for stage in waiting:
-            say(f"\n{stages.index(stage) + 1}/{len(stages)} {stage.name}: {stage.about}", "bold")
-            for later in stages[stages.index(stage) + 1 :]:
-                _record(folder, later).unlink(missing_ok=True)
-            started = time.monotonic()
-            stage.run()
-            if stage.result:
-                seconds = round(time.monotonic() - started)
-                record = {"format": FORMAT_VERSION, "settings": stage.settings, "seconds": seconds}
-                replace_text(_record(folder, stage), json.dumps(record, indent=2) + "\n")
-                say(f"{stage.name} took {timedelta(seconds=seconds)}")
+    records = {stage: _record(folder, stage) for folder, part in parts.items() for stage in part}
+    for folder, part in parts.items():
+        if own := [stage for stage in part if stage in waiting]:
+            with lock_folder(folder):
+                for stage in own:
+                    place = stages.index(stage) + 1
+                    say(f"\n{place}/{len(stages)} {stage.name}: {stage.about}", "bold")
+                    for later in stages[place:]:
+                        records[later].unlink(missing_ok=True)
+                    _run(stage, records[stage])
+
+
+def _run(stage: Stage, record: Path) -> None:
+    started = time.monotonic()
+    stage.run()
+    if stage.result:
+        seconds = round(time.monotonic() - started)
+        done = {"format": FORMAT_VERSION, "settings": stage.settings, "seconds": seconds}
+        replace_text(record, json.dumps(done, indent=2) + "\n")
+        say(f"{stage.name} took {timedelta(seconds=seconds)}")
 
 
 def ranks_here(sampling_gpus: int) -> Ranks:
@@ -94,15 +103,16 @@ def run_command(command: str, config: Recipe, sampling_gpus: int = 0) -> None:
         )
 
 
-def _still_to_do(folder: Path, stages: Sequence[Stage]) -> list[Stage]:
+def _still_to_do(parts: Mapping[Path, Sequence[Stage]]) -> list[Stage]:
     """Those after a changed stage run too. Each finds its work still good, or refuses to go on."""
     waiting: list[Stage] = []
-    for stage in stages:
-        record = _record(folder, stage)
-        done = stage.result and stage.result.exists() and record.exists()
-        stale = any(earlier.result for earlier in waiting)
-        if stale or not done or read_versioned(record)["settings"] != stage.settings:
-            waiting.append(stage)
+    for folder, stages in parts.items():
+        for stage in stages:
+            record = _record(folder, stage)
+            done = stage.result and stage.result.exists() and record.exists()
+            stale = any(earlier.result for earlier in waiting)
+            if stale or not done or read_versioned(record)["settings"] != stage.settings:
+                waiting.append(stage)
     return waiting
 
 

@@ -15,8 +15,9 @@ from grpo.stored import FORMAT_VERSION, differences, read_versioned, refuse_othe
 
 T = TypeVar("T")
 Row = dict[str, Any]
-Work = Callable[[int, Sequence[T]], Iterable[Row]]
-"""From a batch of items, and the number of those before it, to their rows."""
+Progress = Callable[[int, int], None]
+Work = Callable[[int, Sequence[T], Progress], Iterable[Row]]
+"""From the number of items done, and the next batch, to its rows. It may say how far it is."""
 
 
 class Journal:
@@ -65,14 +66,15 @@ class Journal:
         remaining = islice(items, done, None)
         with worker as work, progress_bar(self.path.stem, total, done) as bar:
             while some := list(islice(remaining, batch)):
-                lines = "".join(json.dumps(row) + "\n" for row in work(done, some))
+                rows = work(done, some, lambda now, of: bar.doing(f"this batch {now}/{of}"))
+                lines = "".join(json.dumps(row) + "\n" for row in rows)
                 if self.ranks.is_main:
                     with self.path.open("a", encoding="utf-8") as file:
                         file.write(lines)
                     flush(self.path)
                 done += len(some)
                 bar.advance(len(some))
-                if not console.is_terminal:
+                if not console.is_terminal and done < total:
                     say(f"{self.path.name}  {done:,}/{total:,}  {bar.time_left()}")
         self.ranks.wait_for_all()
         say(f"Wrote {self.path}")

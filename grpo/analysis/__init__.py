@@ -1,0 +1,1 @@
+"""`grpo analyze`: where the tokens of some responses go."""

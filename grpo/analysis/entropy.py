@@ -1,0 +1,142 @@
+"""What a model makes of some responses: their entropy, and PEAR's filtering experiment."""
+
+import gc
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from grpo.analysis.settings import AnalysisSettings
+from grpo.analysis.traces import Trace
+from grpo.console import progress_bar, say
+from grpo.core import THINK_OPEN, Problem, Rollout
+from grpo.data.grading import Grader
+from grpo.data.prompts import ChatFormat
+from grpo.errors import UserError
+from grpo.hardware import tune_process
+from grpo.jobs.subject import Subject
+from grpo.jobs.traces import as_if_sampled
+from grpo.learning.scorer import Scorer, frozen_network
+from grpo.learning.settings import LearnerSettings
+from grpo.machine import Machine
+from grpo.memory import MemoryPlan, plan_memory
+from grpo.placement import Wanted
+from grpo.ranks import Ranks
+from grpo.revision.finish import Cut, Finisher
+from grpo.rollouts import grade_groups, seed_of
+from grpo.sampling.engines import open_engines
+from grpo.sampling.settings import RolloutSettings
+
+KEPT_SHARES = (1.0, 0.8, 0.6, 0.4, 0.2)
+_ANSWERING = RolloutSettings(max_tokens=256, temperature=0.6, top_p=0.95)
+_ROOM = _ANSWERING.max_tokens + 64  # for the closing too
+
+
+@dataclass(frozen=True)
+class Scored:
+    problem: Problem
+    rollout: Rollout
+    """With its entropy."""
+    filtered: tuple[bool, ...] = ()
+    """Whether the model answers correctly from each of `KEPT_SHARES` of the thinking."""
+
+
+def score(
+    sources: Sequence[Sequence[Trace]], model: str, settings: AnalysisSettings
+) -> list[list[Scored]]:
+    ranks, subject = Ranks(), Subject.find(model)
+    chat = subject.chat(settings.data)
+    with Grader() as grader, tempfile.TemporaryDirectory() as scratch:
+        graded = [_graded(traces, chat, grader) for traces in sources]
+        if not (items := [item for own in graded for item in own]):
+            raise UserError(f"no response fits {model}'s context of {chat.context:,} tokens")
+        context = _ROOM + max(len(i.rollout.prompt_ids + i.rollout.response_ids) for i in items)
+
+        def plan(engines: list[Wanted]) -> MemoryPlan:
+            return plan_memory(
+                Machine.here(ranks),
+                subject.base,
+                LearnerSettings(precision=settings.precision),
+                context=context,
+                reference=False,
+                engines=engines,
+                role=None if engines else "score",
+            ).checked("analysing")
+
+        wanted = Wanted(subject.base, settings.rollout, context, len(items), 1, trained=False)
+        scoring, (engine,) = plan([]), plan([wanted]).engines
+        tune_process(ranks.device)
+        with subject.weights(Path(scratch), ranks) as weights:
+            items = _with_entropy(items, weights, scoring)
+            gc.collect()  # the engine may want the whole device
+            if any(map(_can_filter, items)):
+                with open_engines(replace(engine, model=weights), chat.end_ids, ranks) as engines:
+                    finisher = Finisher(engines, chat, grader, _ANSWERING, _ANSWERING.max_tokens)
+                    items = _with_filtering(items, finisher, settings.seed)
+    remaining = iter(items)
+    return [list(islice(remaining, len(own))) for own in graded]
+
+
+def calmest(rollout: Rollout, share: float, opening: int) -> tuple[int, ...]:
+    """That share of the thinking with the lowest entropy, in order, after the opening tag."""
+    ids, stop = np.array(rollout.response_ids), rollout.phases.thinking.stop
+    ranked = np.argsort(rollout.entropy[opening:stop], kind="stable")
+    kept = opening + np.sort(ranked[: max(1, round(share * len(ranked)))])
+    return (*ids[:opening].tolist(), *ids[kept].tolist())
+
+
+def _graded(traces: Sequence[Trace], chat: ChatFormat, grader: Grader) -> list[Scored]:
+    problems = (
+        Problem(str(number), trace.question, trace.gold, columns={"response": trace.text})
+        for number, trace in enumerate(traces, start=1)
+    )
+    sampled = [
+        group
+        for group in (as_if_sampled(problem, chat) for problem in problems)
+        if len(group.prompt.ids + group.completions[0].token_ids) + _ROOM <= chat.context
+    ]
+    if left_out := len(traces) - len(sampled):
+        say(f"warning: {left_out:,} of {len(traces):,} responses are too long to score", "yellow")
+    return [Scored(g.problem, g.rollouts[0]) for g in grade_groups(grader, chat, sampled, Ranks())]
+
+
+def _with_entropy(items: list[Scored], weights: str, plan: MemoryPlan) -> list[Scored]:
+    ranks, scored = Ranks(), []
+    network = frozen_network(weights, plan.learner, temperature=1.0).to(ranks.device)
+    scorer = Scorer(network, plan.learner, ranks)
+    with progress_bar("entropy", len(items)) as bar:
+        for start in range(0, len(items), 16):
+            some = items[start : start + 16]
+            for item, scores in zip(some, scorer.score([i.rollout for i in some]), strict=True):
+                rollout = replace(item.rollout, old_entropy=scores.entropy.numpy())
+                scored.append(Scored(item.problem, rollout))
+            bar.advance(len(some))
+    return scored
+
+
+def _can_filter(item: Scored) -> bool:
+    return bool(item.problem.answer and item.rollout.phases.closed and item.rollout.thinking_tokens)
+
+
+def _with_filtering(items: list[Scored], finisher: Finisher, seed: int) -> list[Scored]:
+    chat, chosen = finisher.chat, [n for n, item in enumerate(items) if _can_filter(item)]
+    tag = len(chat.encode(THINK_OPEN))
+
+    def cut(number: int, share: float) -> Cut:
+        problem, rollout = items[number].problem, items[number].rollout
+        opening = 0 if chat.prompt(problem).opens_thinking else tag
+        ids = calmest(rollout, share, opening)
+        filtered = replace(rollout, response_ids=ids, sampler_logprobs=None)
+        return Cut(problem, filtered, len(ids), chat.context, seed_of(seed, number))
+
+    verdicts = []
+    with progress_bar("entropy filtering", len(KEPT_SHARES)) as bar:
+        for share in KEPT_SHARES:
+            answers = finisher([cut(number, share) for number in chosen])
+            verdicts.append([bool(answer and answer.correct) for answer in answers])
+            bar.advance()
+    results = dict(zip(chosen, zip(*verdicts, strict=True), strict=True))
+    return [replace(item, filtered=results.get(number, ())) for number, item in enumerate(items)]

@@ -1,0 +1,30 @@
+"""What `grpo analyze` takes as overrides."""
+
+from collections.abc import Sequence
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+
+from grpo.data.settings import DataSettings
+from grpo.errors import UserError
+from grpo.recipes import apply_overrides
+from grpo.sampling.settings import EngineSettings
+from grpo.settings import Settings, explain
+
+
+class AnalysisSettings(Settings):
+    data: DataSettings = DataSettings()
+    response_column: str | None = None
+    """The column with the response, if its name is not a usual one."""
+    scored: PositiveInt = 256
+    """How many responses of each source `--model` scores, evenly spread."""
+    rollout: EngineSettings = EngineSettings()
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    seed: NonNegativeInt = Field(0, lt=2**63)
+
+    @classmethod
+    def of(cls, overrides: Sequence[str]) -> Self:
+        try:
+            return cls(**apply_overrides({}, overrides, cls))
+        except ValidationError as error:
+            raise UserError(explain(error)) from None

@@ -1,0 +1,1 @@
+"""Whether it worked: sampling on test sets, their figures, and one model against another."""

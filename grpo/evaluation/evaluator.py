@@ -1,0 +1,104 @@
+"""Sampling and grading the test sets, for `grpo eval` and for the trainer alike."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from grpo.core import Problem
+from grpo.data.grading import Grader
+from grpo.data.order import fingerprint
+from grpo.data.prompts import ChatFormat
+from grpo.data.settings import PROMPT_KEYS
+from grpo.evaluation.folder import EvalFolder
+from grpo.evaluation.outcomes import Figures, Outcomes, trace_rows
+from grpo.evaluation.sets import LoadedSet, load_sets
+from grpo.evaluation.settings import EvalSettings
+from grpo.journal import Journal, Row
+from grpo.ranks import Ranks
+from grpo.rollouts import grade_groups, sample_groups
+from grpo.sampling.engines import Engines
+from grpo.sampling.settings import RolloutSettings
+
+
+class Evaluator:
+    def __init__(
+        self, settings: EvalSettings, chat: ChatFormat, max_tokens: int, seed: int, ranks: Ranks
+    ) -> None:
+        """`max_tokens` applies where the settings give none."""
+        self.settings, self.seed, self.ranks = settings, seed, ranks
+        self.max_tokens = settings.max_tokens or max_tokens
+        self.sets = load_sets(settings, chat)
+        self.prompt_tokens = max(each.prompt_tokens for each in self.sets)
+        self.context = min(self.prompt_tokens + self.max_tokens, chat.context)
+        self.made_with = {
+            **settings.model_dump(include={"temperature", "top_p", "no_think"}),
+            **chat.settings.model_dump(mode="json", include=PROMPT_KEYS),
+            "max_tokens": self.max_tokens,
+            "seed": seed,
+        }
+
+    @property
+    def responses_at_once(self) -> int:
+        most = max(len(each.problems) * each.samples for each in self.sets)
+        return min(most, self.settings.batch_size * self.ranks.count)
+
+    def __call__(
+        self,
+        folder: EvalFolder,
+        model: Mapping[str, Any],
+        engines: Callable[[], Engines],
+        grader: Grader,
+    ) -> dict[str, Figures]:
+        """Each set's figures. `model` identifies it; `engines` is called only if work is left."""
+        if self.ranks.is_main:
+            folder.begin({**model, **self.made_with})
+            (folder.path / "samples").mkdir(exist_ok=True)
+        self.ranks.wait_for_all()
+        journals = [self._journal(folder, each) for each in self.sets]  # any refusal comes first
+        results = {}
+        for each, journal in zip(self.sets, journals, strict=True):
+            journal.fill(
+                each.problems,
+                len(each.problems),
+                nullcontext(partial(self._sample, each, engines, grader)),
+                batch=max(1, self.responses_at_once // each.samples),
+                rows_each=each.samples,
+            )
+            figures = None
+            if self.ranks.is_main:
+                figures = Outcomes.of(journal, each.samples).figures(self.max_tokens)
+                folder.finish(each.name, figures := {"title": each.title, **figures})
+            results[each.name] = self.ranks.gather(figures or {})[0]
+        return results
+
+    def _journal(self, folder: EvalFolder, test: LoadedSet) -> Journal:
+        settings = {"problems": fingerprint(test.problems), "samples": test.samples}
+        return Journal(folder.samples_of(test.name), settings, self.ranks)
+
+    def _sample(
+        self,
+        test: LoadedSet,
+        engines: Callable[[], Engines],
+        grader: Grader,
+        done: int,
+        problems: Sequence[Problem],
+        on_group: Callable[[int, int], None],
+    ) -> Iterator[Row]:
+        sampling = RolloutSettings(
+            group_size=test.samples,
+            max_tokens=self.max_tokens,
+            temperature=self.settings.temperature,
+            top_p=self.settings.top_p,
+        )
+        sampled = sample_groups(
+            engines(),
+            test.chat,
+            problems,
+            sampling,
+            run_seed=self.seed,
+            drawn=done,
+            on_group=on_group,
+        )
+        for group in grade_groups(grader, test.chat, sampled, self.ranks):
+            yield from trace_rows(group)

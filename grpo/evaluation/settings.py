@@ -1,0 +1,51 @@
+"""The `eval` section of a config. The defaults are the papers'."""
+
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+
+from grpo.settings import Settings
+
+PAPERS_MAX_TOKENS = 16384
+
+
+class SetSettings(Settings):
+    """One test set. What it leaves out comes from the `data` section."""
+
+    source: str
+    name: str | None = None
+    split: str | None = None
+    subset: str | None = None
+    question_column: str | None = None
+    answer_column: str | None = None
+    id_column: str | None = None
+
+
+class EvalSettings(Settings):
+    sets: tuple[SetSettings, ...] = Field(min_length=1)
+    """Sources, or mappings of `source`, `name`, `split`, `subset` and the `data` columns."""
+    limit: PositiveInt | None = None
+    """Only this many problems of each set, from the top."""
+    samples: PositiveInt | None = None
+    """Responses to each problem; null is 8 for AIME24 and AMC23, and otherwise 1."""
+    max_tokens: PositiveInt | None = None
+    """A response is cut off here; null is 16,384, or in a training run `rollout.max_tokens`."""
+    temperature: PositiveFloat = 0.6
+    """For sampling."""
+    top_p: float = Field(0.95, gt=0, le=1)
+    """Sample from the likeliest tokens that hold this much probability."""
+    no_think: bool = False
+    """End each prompt with a thinking block that is already closed."""
+    batch_size: PositiveInt = 1024
+    """Responses that each rank samples between two saves."""
+
+    @field_validator("sets", mode="before")
+    @classmethod
+    def _a_source_is_enough(cls, sets: Any) -> Any:
+        sets = sets if isinstance(sets, list | tuple) else [sets]
+        return [{"source": each} if isinstance(each, str) else each for each in sets]
+
+
+class PeriodicEvalSettings(EvalSettings):
+    every: PositiveInt = 10
+    """Steps between evaluations. There is also one before the first step and after the last."""

@@ -1,0 +1,47 @@
+"""Evaluating the policy between a run's steps, with the run's own engines."""
+
+import time
+from dataclasses import replace
+
+from grpo.config import Config
+from grpo.console import say
+from grpo.data.prompts import ChatFormat
+from grpo.data.settings import PROMPT_KEYS, DataSettings
+from grpo.errors import UserError
+from grpo.evaluation.evaluator import Evaluator
+from grpo.evaluation.folder import EvalFolder
+from grpo.evaluation.settings import PeriodicEvalSettings
+from grpo.metrics import Metrics
+from grpo.ranks import Ranks
+from grpo.run_log import RunLog, logged_figures
+from grpo.step import Stepper
+
+
+class PeriodicEvaluator(Evaluator):
+    def __init__(
+        self, config: Config, settings: PeriodicEvalSettings, chat: ChatFormat, ranks: Ranks
+    ) -> None:
+        # The training set's split and columns say nothing of the test sets'.
+        chat = replace(chat, settings=DataSettings(**config.data.model_dump(include=PROMPT_KEYS)))
+        try:
+            super().__init__(settings, chat, config.rollout.max_tokens, config.seed, ranks)
+        except UserError as error:
+            raise UserError(
+                f"eval.sets: {error}\nA test set takes its own data settings, as in "
+                "eval.sets='[{source: mine.csv, answer_column: gold}]'."
+            ) from None
+        self.model, self.every = config.model, settings.every
+
+    def if_due(self, stepper: Stepper, log: RunLog) -> Metrics:
+        step, started = stepper.position.step, time.perf_counter()
+        if step % self.every and step != stepper.steps:
+            return {}
+        stepper.report("eval")
+        folder, identity = EvalFolder(log.evaluation_at(step)), {"model": self.model, "step": step}
+        sets = self(folder, identity, lambda: stepper.engines, stepper.grader)
+        for each in sets.values():
+            say(
+                f"{each['title']} after {step} steps: accuracy {each['accuracy']:.1%}, "
+                f"{each['mean_tokens']:,.0f} tokens"
+            )
+        return logged_figures(sets) | {"eval/seconds": time.perf_counter() - started}

@@ -1,0 +1,1 @@
+"""One page, with its tables and figures as files beside it."""

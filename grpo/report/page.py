@@ -1,0 +1,114 @@
+"""`grpo report`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+
+from grpo.atomic import replace_text
+from grpo.console import printable, say
+from grpo.errors import UserError
+from grpo.report import responses
+from grpo.report.charts import evaluation_charts, training_chart
+from grpo.report.entries import Entry
+from grpo.report.results import Results
+from grpo.tables import Cell, Number, Table, count, share
+
+
+def write_report(
+    entries: Sequence[Entry],
+    output: Path,
+    baseline: Entry | None = None,
+    title: str = "Report",
+    note: str = "",
+) -> Path:
+    """Write the page, and beside it a folder of its tables and figures. Print the main tables.
+
+    An `output` that does not end in .html is the folder for both.
+    """
+    file = output if output.suffix.lower() in (".html", ".htm") else output / "report.html"
+    folder = file.with_name(f"{file.stem}-files")
+    for entry in filter(None, (baseline, *entries)):
+        entry.check()
+    if baseline and not baseline.evaluations:
+        raise UserError(
+            f"the baseline has not been evaluated: grpo eval --model {baseline.folders[0]}"
+        )
+    baseline = baseline or entries[0].starting_model()
+    order = [*filter(None, [baseline]), *entries]
+    results = Results([entry for entry in order if entry.evaluations])
+    warnings = results.warnings + [
+        f"{entry.name} has not been evaluated: `grpo eval --model {entry.folders[0]} --report`."
+        for entry in order
+        if not entry.evaluations
+    ]
+    main, change, difficulty, detail = (
+        make() if results.sets else None
+        for make in (
+            results.main_table,
+            results.change_table,
+            results.difficulty_table,
+            results.detail_table,
+        )
+    )
+    training = _training_table(order)
+    read = {"training": responses.from_training(order), "tests": responses.from_tests(results)}
+    said = responses.response_table([*read["training"], *read["tests"]])
+    tables = [each for each in (main, change, difficulty, detail, training) if each and each.rows]
+    drawings = [*evaluation_charts(results, order), *training_chart(order)]
+    try:
+        for table in [*tables, said] if said.rows else tables:
+            table.save(folder)
+        page = _template().render(
+            title=title,
+            note=note,
+            warnings=warnings,
+            tables={table.title: table for table in tables},
+            figures={each.title: (each, each.save(folder)) for each in drawings},
+            read=read,
+            folder=folder.name,
+            shades=responses.SHADES,
+        )
+        replace_text(file, page)
+    except OSError as error:
+        raise UserError(f"cannot write the report {file}: {error}") from error
+
+    for table in tables:
+        if table in ((main, change) if results.sets else (training,)):
+            table.print()
+    for warning in warnings:
+        say(f"warning: {warning}", "yellow")
+    print(printable(f"\n{note}".rstrip() + f"\nThe report is {file}"), flush=True)
+    return file
+
+
+def _training_table(entries: Sequence[Entry]) -> Table:
+    rows = []
+    for entry in entries:
+        for run in entry.runs:
+            if not (metrics := run.metrics()):
+                continue
+            tenth = max(1, len(metrics) // 10)
+            row: dict[str, Cell] = {"model": entry.name, "seed": Number(run.config["seed"], "d")}
+            row |= {"steps": count(len(metrics))}
+            for key, name, cell in (
+                ("accuracy", "accuracy", share),
+                ("mean_tokens", "tokens", count),
+            ):
+                for when, part in (("first", metrics[:tenth]), ("last", metrics[-tenth:])):
+                    row[f"{when} {name}"] = cell(sum(each[key] for each in part) / tenth)
+            minutes = sum(each["seconds"] for each in metrics) / 60
+            rows.append(row | {"minutes in steps": Number(minutes, ",.1f")})
+    return Table.of_rows("Each run", rows, "On the first and the last tenth of the steps.")
+
+
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("grpo.report", ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html")
