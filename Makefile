@@ -46,7 +46,7 @@ study: $(if $(ACTIVE),,install)
 	$(GRPO) study $(ARGS)
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-engines: .venv-engines/installed
 	OMP_NUM_THREADS=1 $(ENGINES)/pytest -m engines --numprocesses 2 --dist loadfile

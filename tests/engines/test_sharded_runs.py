@@ -148,6 +148,21 @@ def test_the_probe_labelling_and_distillation_give_what_one_rank_gives(
     assert json_lines(tmp_path, "two/rollouts/*") == json_lines(tmp_path, "one/rollouts/*")
 
 
+def test_vllm_on_two_ranks_evaluates_as_the_embedded_sampler_does_on_one(thinker, tmp_path):
+    problems = builders.write_lines(tmp_path / "sevens.jsonl", thinkers.PROBLEMS[:5])
+    greedy = [f"eval.sets={problems}", "eval.top_p=1e-6", "eval.max_tokens=110"]
+    more = [*greedy, "rollout.engine=vllm", "train.steps=1", "data.instruction="]
+    launching.run(*train_arguments(thinker, tmp_path / "run", *more))
+    command = ["eval", "--model", str(tmp_path / "run"), *greedy, "precision=fp32"]
+    output = launching.run("--module", "grpo", *command, "rollout.engine=vllm")
+    assert output.stdout.count("accuracy (95% interval)") == 1
+    assert main([*command, "rollout.engine=torch", "--output", str(tmp_path / "alone")]) == 0
+    expected = json_lines(tmp_path, "alone/samples/*.jsonl")
+    assert len(expected) == 5
+    for folder in ("step-000001", "after-step-000001"):
+        assert json_lines(tmp_path, f"run/eval/{folder}/samples/*.jsonl") == expected
+
+
 def test_with_nothing_to_learn_the_ranks_stay_in_step(model, tmp_path):
     launching.run(*train_arguments(model, tmp_path, "rewards={pear: {}}", "train.kl_coef=0"))
     assert [line["grad_norm"] for line in builders.json_lines(tmp_path, "metrics.jsonl")] == [0] * 3

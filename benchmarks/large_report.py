@@ -1,0 +1,87 @@
+"""Time `grpo report` on a made-up run of 100,000 rollouts whose responses are real traces.
+
+python -m benchmarks.large_report traces/*.jsonl
+"""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.real_traces import MODEL
+from grpo.data.files import read_json_lines
+from grpo.data.settings import DataSettings
+from grpo.evaluation.folder import EvalFolder
+from grpo.evaluation.outcomes import Outcomes
+from grpo.rollouts import open_chat
+from grpo.run_log import RunLog, step_name
+
+STEPS, ROLLOUTS = 100, 1000
+SETS = {"GSM8K": (1319, 1), "MATH500": (500, 1), "AIME24": (30, 8), "AMC23": (40, 8)}
+
+Row = dict[str, Any]
+
+
+def write(path: Path, rows: Iterable[Row]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def make_run(run: RunLog, files: list[str]) -> None:
+    chat, rng = open_chat(MODEL, DataSettings()), random.Random(0)
+    traces = [
+        {"question": row["question"], "text": row["response"], "response_ids": ids}
+        | {"problem_id": "1", "correct": True, "truncated": False, "revised_from": None}
+        for file in files
+        for _, row in read_json_lines(Path(file))
+        if (ids := chat.encode(row["response"]))
+    ]
+    longest = sorted(traces, key=lambda row: len(row["response_ids"]))[-2:]  # the worst to show
+    shown = [
+        {"row": n, "group_row": 0, "pieces": chat.pieces(row["response_ids"])}
+        | {"entropy": [round(rng.expovariate(1.5), 2) for _ in row["response_ids"]]}
+        for n, row in enumerate(longest)
+    ]
+    manifest = {"format": 1, "exported_step": STEPS, "config": {"rollout": {}, "seed": 0}}
+    write(run.path / "run.json", [manifest])
+    for step in range(1, STEPS + 1):
+        rows = longest + rng.choices(traces, k=ROLLOUTS - len(longest))
+        write(run.path / "rollouts" / f"{step_name(step)}.jsonl", rows)
+        write(run.path / "entropy" / f"{step_name(step)}.jsonl", shown)
+    keys = ("accuracy", "mean_tokens", "reward", "entropy/thinking", "entropy/answer", "seconds")
+    metrics = ({"step": n + 1} | {key: rng.random() for key in keys} for n in range(STEPS))
+    write(run.path / "metrics.jsonl", metrics)
+    for path in (run.evaluation_before, run.evaluation_after):
+        (folder := EvalFolder(path)).begin({"seed": 0})
+        for name, (problems, samples) in SETS.items():
+            rows = [
+                {"id": f"{n // samples}/{n % samples + 1}", "problem_id": str(n // samples)}
+                | {"question": "?" * (n // samples), "answer": "1", "level": None}
+                | {"response": trace["text"], "response_ids": (ids := trace["response_ids"])}
+                | {"correct": rng.random() < 0.7, "truncated": False, "reflections": 1}
+                | {"tokens": len(ids), "thinking_tokens": len(ids), "answer_tokens": 0}
+                for n, trace in enumerate(rng.choices(traces, k=problems * samples))
+            ]
+            write(folder.samples_of(name), rows)
+            folder.finish(name, {"title": name, **Outcomes.of(rows, samples).figures(16384)})
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        make_run(run := RunLog(Path(folder)), sys.argv[1:])
+        stored = sum(file.stat().st_size for file in run.path.rglob("*.jsonl"))
+        started = time.perf_counter()
+        command = [sys.executable, "-m", "grpo", "report", folder]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        seconds, size = time.perf_counter() - started, (run.path / "report.html").stat().st_size
+    print(f"{STEPS * ROLLOUTS:,} rollouts in {stored / 1e9:.1f} GB: ", end="")
+    print(f"a report of {size / 1e6:.1f} MB in {seconds:.1f} s")
+
+
+if __name__ == "__main__":
+    main()
