@@ -12,7 +12,7 @@ from grpo.data.settings import DataSettings
 from grpo.learning.packing import Demonstration, pack
 from grpo.plans import TRAINING_SLACK
 from grpo.revision.cuts import cut
-from grpo.revision.finish import CLOSING
+from grpo.revision.finish import CLOSING, closing_ids
 from grpo.rollouts import open_chat
 
 FINISH_TOKENS, ROLLOUTS_A_STEP, LIMIT = 32, 64, 0.10
@@ -42,7 +42,7 @@ def main() -> int:
                 # The most that there can be: every chunk is a result, and every finish is right.
                 if kept := cut(trace.stops, np.ones(len(trace.stops)), DEFAULTS):
                     ending = (
-                        *chat.encode(CLOSING),
+                        *closing_ids(chat, CLOSING),
                         *rng.integers(100, 9999, FINISH_TOKENS).tolist(),
                     )
                     revisions.append(Demonstration(prompt, ids[:kept] + ending))

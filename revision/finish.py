@@ -28,6 +28,16 @@ def seam(chat: ChatFormat, ids: TokenIds, kept: int) -> tuple[int, str]:
     return kept, CLOSING
 
 
+def closing_ids(chat: ChatFormat, closing: str) -> TokenIds:
+    """As it is spelled when an answer follows.
+
+    Some tokenizers spell a blank line in another way at the end of a text, and after that strange
+    token a model forgets its format.
+    """
+    ids = chat.encode(f"{closing}A")[:-1]
+    return ids if chat.decode(ids).endswith("\n\n") else chat.encode(closing)
+
+
 @dataclass(frozen=True, slots=True)
 class Cut:
     problem: Problem
@@ -51,7 +61,7 @@ class Finisher:
         requests, cuts = {}, list(cuts)
         for index, cut in enumerate(cuts):
             kept, text = seam(self.chat, cut.original.response_ids, cut.kept)
-            cuts[index], closing = (cut := replace(cut, kept=kept)), self.chat.encode(text)
+            cuts[index], closing = (cut := replace(cut, kept=kept)), closing_ids(self.chat, text)
             start = (*cut.original.prompt_ids, *cut.original.response_ids[: cut.kept], *closing)
             room = cut.longest - cut.kept - len(closing)
             if (room := min(room, self.finish_tokens, self.chat.context - len(start))) > 0:

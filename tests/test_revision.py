@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from grpo import Config, GRPOTrainer, UserError
 from grpo.data.settings import DataSettings
-from grpo.revision.finish import CLOSING
+from grpo.revision.finish import CLOSING, closing_ids
 from grpo.rollouts import open_chat
 
 GIVEN = "rewards.reflection.threshold=0.03"
@@ -155,3 +155,12 @@ def test_a_reflection_model_is_checked_before_the_weights_load(thinker, tmp_path
     overrides = thinkers.training(thinker, tmp_path, f"revision.model={second or thinker}")
     with pytest.raises(UserError, match=cause):
         GRPOTrainer(Config.load("rea.yaml", overrides))
+
+
+@pytest.mark.parametrize("family", ["smollm", "r1", "plain"])
+def test_the_closing_is_spelled_as_in_a_whole_response(family, smollm, models):
+    chat = open_chat(smollm if family == "smollm" else models(family=family), DataSettings())
+    ids = closing_ids(chat, CLOSING)
+    assert chat.decode(ids) == CLOSING
+    for answer in (r"\boxed{7}", "The sum is 7."):
+        assert chat.encode(CLOSING + answer)[: len(ids)] == ids
