@@ -23,6 +23,7 @@ from grpo.run_log import RunLog, step_name
 
 STEPS, ROLLOUTS = 100, 1000
 SETS = {"GSM8K": (1319, 1), "MATH500": (500, 1), "AIME24": (30, 8), "AMC23": (40, 8)}
+MADE_WITH = {"model": "m", "seed": 0, "max_tokens": 16384, "temperature": 0.6, "no_think": False}
 
 Row = dict[str, Any]
 
@@ -47,7 +48,12 @@ def make_run(run: RunLog, files: list[str]) -> None:
         | {"entropy": [round(rng.expovariate(1.5), 2) for _ in row["response_ids"]]}
         for n, row in enumerate(longest)
     ]
-    manifest = {"format": 1, "exported_step": STEPS, "config": {"rollout": {}, "seed": 0}}
+    manifest = {
+        "format": 1,
+        "exported_step": STEPS,
+        "inputs": {},
+        "config": {"rollout": {}, **MADE_WITH},
+    }
     write(run.path / "run.json", [manifest])
     for step in range(1, STEPS + 1):
         rows = longest + rng.choices(traces, k=ROLLOUTS - len(longest))
@@ -57,7 +63,7 @@ def make_run(run: RunLog, files: list[str]) -> None:
     metrics = ({"step": n + 1} | {key: rng.random() for key in keys} for n in range(STEPS))
     write(run.path / "metrics.jsonl", metrics)
     for path in (run.evaluation_before, run.evaluation_after):
-        (folder := EvalFolder(path)).begin({"seed": 0})
+        (folder := EvalFolder(path)).begin(MADE_WITH)
         for name, (problems, samples) in SETS.items():
             rows = [
                 {"id": f"{n // samples}/{n % samples + 1}", "problem_id": str(n // samples)}

@@ -65,28 +65,32 @@ def gold_answer(value: Any, *, worked: bool) -> str:
 
 def conversation(value: Any) -> tuple[dict[str, str], ...] | None:
     """The chat messages up to the last user message, or None if the value is not a chat."""
-    if (messages := _messages(value)) is None:
+    if (items := _chat(value)) is None:
         return None
+    messages = list(map(_message, items))
     # A closing reply is the solution, which the model must not see.
     while messages and messages[-1]["role"] != "user":
         messages.pop()
     return tuple(messages)
 
 
-def last_reply(value: Any) -> str | None:
-    """What the assistant said last, or None if the value is not a chat."""
-    if (messages := _messages(value)) is None:
+def last_reply(value: Any) -> Mapping[str, Any] | None:
+    """The assistant's last message, with any other fields it has, or None if this is no chat."""
+    if (items := _chat(value)) is None:
         return None
-    return next((m["content"] for m in reversed(messages) if m["role"] == "assistant"), "")
+    replies = [
+        {**item, **each} for item in items if (each := _message(item))["role"] == "assistant"
+    ]
+    return replies[-1] if replies else {"content": ""}
 
 
-def _messages(value: Any) -> list[dict[str, str]] | None:
+def _chat(value: Any) -> list[Any] | None:
     if isinstance(value, str):
         if not _WRITTEN_CHAT.match(value):
             return None
         value = written_list(value)
     items = as_list(value)
-    return list(map(_message, items)) if items and isinstance(items[0], Mapping) else None
+    return items if items and isinstance(items[0], Mapping) else None
 
 
 def _message(item: Any) -> dict[str, str]:

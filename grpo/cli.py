@@ -159,7 +159,7 @@ def _parser() -> ArgumentParser:
         repro.add_argument(
             swept, type=float, action="append", help=f"{default} by default; repeat it for a sweep"
         )
-    study = pipeline("study", commands.study, f"train:train.steps=24; {kinds}")
+    study = pipeline("study", commands.study, f"train:train.lr=2e-5, with a new --output; {kinds}")
     study.add_argument("--seed", type=int, action="append", help="0, 1 and 2 by default")
 
     demo = command("demo", commands.demo)

@@ -12,6 +12,7 @@ from grpo.evaluation.evaluator import Evaluator
 from grpo.evaluation.folder import EvalFolder
 from grpo.evaluation.settings import PeriodicEvalSettings
 from grpo.metrics import Metrics
+from grpo.models import weights_digest
 from grpo.ranks import Ranks
 from grpo.run_log import RunLog, logged_figures
 from grpo.step import Stepper
@@ -34,10 +35,12 @@ class PeriodicEvaluator(Evaluator):
 
     def if_due(self, stepper: Stepper, log: RunLog) -> Metrics:
         step, started = stepper.position.step, time.perf_counter()
-        if step % self.every and step != stepper.steps:
+        due = step % self.every == 0 or step == stepper.steps
+        if not due or self.ranks.gather(step in log.evaluated_steps)[0]:
             return {}
         stepper.report("eval")
         folder, identity = EvalFolder(log.evaluation_at(step)), {"model": self.model, "step": step}
+        identity |= {} if step else {"model_weights": weights_digest(self.model)}
         sets = self(folder, identity, lambda: stepper.engines, stepper.grader)
         for each in sets.values():
             say(

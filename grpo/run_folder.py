@@ -85,6 +85,11 @@ class RunFolder:
             file.write(json.dumps(metrics) + "\n")
         flush(self.path / "metrics.jsonl")
 
+    def add_to_last_step(self, metrics: Mapping[str, Any]) -> None:
+        *earlier, last = self.log.metrics()
+        lines = (json.dumps(row) + "\n" for row in (*earlier, last | dict(metrics)))
+        replace_text(self.path / "metrics.jsonl", "".join(lines))
+
     def checkpoint_at(self, position: Position) -> Path:
         return self.path / "checkpoints" / step_name(position.step)
 
@@ -175,9 +180,10 @@ class RunFolder:
             for file in self.path.glob(f"{log}/step-*.jsonl"):
                 if step_of(file) > step:
                     file.unlink()
-        for evaluated in self.log.evaluated_steps:
-            if evaluated > step or not step:  # a run that begins again may have another config
-                discard(self.log.evaluation_at(evaluated))
         if (metrics := self.path / "metrics.jsonl").exists():
             lines = metrics.read_text(encoding="utf-8").splitlines(keepends=True)
             replace_text(metrics, "".join(lines[:step]))
+        # One that was stopped starts again, since the `eval` settings may have changed.
+        whole = {row["step"] for row in self.log.metrics() if "eval/seconds" in row}
+        for evaluated in set(self.log.evaluated_steps) - whole - ({0} if step else set()):
+            discard(self.log.evaluation_at(evaluated))

@@ -1,6 +1,7 @@
 """Reading a training run's folder, which may still be growing."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,8 @@ from grpo.stored import read_versioned
 
 Row = dict[str, Any]
 
+_EVALUATION = re.compile(r"(?P<after>after-)?step-(?P<step>\d+)(?P<variant>.*)")
+
 
 def step_name(step: int) -> str:
     return f"step-{step:06d}"
@@ -20,6 +23,12 @@ def step_name(step: int) -> str:
 
 def step_of(path: Path) -> int:
     return int(path.stem.removeprefix("step-"))
+
+
+def step_evaluated(folder: Path) -> int | None:
+    """After which step, if the folder is one of a run's evaluations."""
+    match = _EVALUATION.match((folder := folder.resolve()).name)
+    return int(match["step"]) if match and folder.parent.name == "eval" else None
 
 
 def logged_figures(sets: Mapping[str, Row]) -> Row:
@@ -54,6 +63,11 @@ class RunLog:
         return self._manifest["inputs"].get("model_weights")
 
     @property
+    def start(self) -> str:
+        """The starting model's digest or, for one on the hub, its name."""
+        return self.start_weights or self.config["model"]
+
+    @property
     def steps(self) -> list[int]:
         return sorted(map(step_of, self.path.glob("rollouts/step-*.jsonl")))
 
@@ -72,6 +86,23 @@ class RunLog:
     @property
     def evaluated_steps(self) -> list[int]:
         return sorted(step_of(f.parent) for f in self.path.glob("eval/step-*[0-9]/eval.json"))
+
+    @property
+    def evaluations(self) -> list[Path]:
+        """Of the trained model, the most telling first: no trial comes before a whole one."""
+        after = self.evaluation_after
+        variants = sorted(
+            after.parent.glob(f"{after.name}*/"),
+            key=lambda path: ("-no-think" in path.name, "-limit" in path.name, path.name),
+        )
+        return [*variants, *(self.evaluation_at(n) for n in reversed(self.evaluated_steps) if n)]
+
+    def start_of(self, evaluation: Path) -> Path:
+        """Where the starting model is evaluated in the same way."""
+        match = _EVALUATION.match(evaluation.name)
+        if match and match["after"]:
+            return self.evaluation_before.with_name(f"before{match['variant']}")
+        return self.evaluation_at(0)
 
     def metrics(self) -> list[Row]:
         if not (file := self.path / "metrics.jsonl").exists():

@@ -21,6 +21,7 @@ from grpo.learning.scorer import Scores
 from grpo.lifeline import together
 from grpo.machine import Machine
 from grpo.memory import MemoryPlan
+from grpo.metrics import Metrics
 from grpo.periodic import PeriodicEvaluator
 from grpo.placement import warn_of_launcher_settings
 from grpo.ranks import Ranks
@@ -31,6 +32,7 @@ from grpo.rewards.reflection import MEASURED_ON
 from grpo.rewards.terms import Rewards
 from grpo.rollouts import grade_groups, open_chat, sample_groups
 from grpo.run import Run, open_run
+from grpo.run_folder import RunFolder
 from grpo.run_plan import plan_run, refusal
 from grpo.sampling.engines import Engines, open_engines
 from grpo.step import Stepper
@@ -118,7 +120,7 @@ class GRPOTrainer:
                 seed=config.seed,
             )
             run.adopt(learner)
-            if run.start.step < self.steps:
+            if run.start.step < self.steps or self.evaluator:
                 with self._stepper(run, plan, learner) as stepper:
                     self._take_steps(run, stepper)
             with run.export(learner, self.chat.tokenizer):
@@ -207,17 +209,15 @@ class GRPOTrainer:
             progress_bar("training", self.steps, run.start.step) as bar,
         ):
             stepper.report = bar.doing
-            if self.evaluator and not run.start.step:
-                track({"step": 0} | self.evaluator.if_due(stepper, folder.log))
+            if figures := self._evaluate(stepper, folder):  # the first, or one that was stopped
+                track({"step": run.start.step} | figures)
             for step in range(run.start.step + 1, self.steps + 1):
                 metrics, logs = stepper.step()
                 bar.advance()
                 left = "" if console.is_terminal else f"  {bar.time_left()}"  # a log has no bar
                 say(step_line(metrics, self.steps) + left)
-                metrics |= self.evaluator.if_due(stepper, folder.log) if self.evaluator else {}
                 if self.ranks.is_main:
                     folder.record(metrics, **logs)
-                track(metrics)
                 for kind, advice in diagnose(metrics, config):
                     if kind not in diagnosed:
                         diagnosed.add(kind)
@@ -226,3 +226,11 @@ class GRPOTrainer:
                         )
                 bar.doing("checkpoint")
                 run.checkpoint_if_due(stepper.learner, stepper.position)
+                track(metrics | self._evaluate(stepper, folder))
+
+    def _evaluate(self, stepper: Stepper, folder: RunFolder) -> Metrics:
+        """After the checkpoint, so that a stop in a long evaluation costs no training."""
+        figures = self.evaluator.if_due(stepper, folder.log) if self.evaluator else {}
+        if figures and stepper.position.step and self.ranks.is_main:
+            folder.add_to_last_step(figures)
+        return figures

@@ -65,6 +65,8 @@ def test_the_answer_is_the_responses_own_and_never_one_that_the_question_holds()
         (r"\dfrac{3}{4}", "3/4", "13/4 or 3/45"),
         (r"90^\circ", "90 degrees", "190"),
         (r"2\sqrt{3}", r"is 2 \sqrt{3}", r"12\sqrt{3}"),
+        ("42", "50-42", r"is -42 or \frac{42}{5}"),
+        (r"\left( 3, \pi \right)", r"so \left( 3, \pi \right)", "3"),
         ("2", "x = 2", "step 2"),
         (r"\text{(B)}", "the answer is (B)", "B is a set, and it is Bad"),
     ],
@@ -87,6 +89,8 @@ def test_any_text_can_be_dissected(parts):
         {"Completion": RESPONSE.replace("\n", "\r\n")},
         {"generations": [RESPONSE.removeprefix("<think>\n")]},
         {"reasoning_content": THINKING, "response": ANSWER},
+        {"reasoning": [THINKING], "responses": json.dumps([ANSWER])},
+        {"messages": [{"role": "assistant", "content": ANSWER, "reasoning_content": THINKING}]},
         {
             "messages": [
                 {"role": "user", "content": "?"},
@@ -108,6 +112,7 @@ def test_each_usual_layout_gives_the_same_figures(row, tmp_path):
     [
         ({"said": "x"}, [], "response_column"),
         ({"said": "x"}, ["response_column=sad"], "said"),
+        ({"responses": "['a', 'b']"}, [], "not valid JSON"),
         ({"response": ""}, [], "empty"),
         ({"response": "x"}, ["--tokenizer", "/no/such"], "/no/such"),
     ],
@@ -142,6 +147,23 @@ def test_with_a_model_the_entropy_is_that_of_plain_transformers(thinker, tmp_pat
     filtering = column(tmp_path, "entropy-filtering")
     assert filtering["100% kept"] == np.mean(["It is 7" in each for each in responses])
     assert filtering["20% kept"] < filtering["100% kept"]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "plain"])
+def test_samples_without_thinking_are_scored_as_answers(family, thinker, models, tmp_path):
+    flags = [
+        "--data",
+        write_lines(tmp_path / "p.jsonl", thinkers.PROBLEMS),
+        "--max-tokens",
+        "9",
+        "rollout.engine=torch",
+    ]
+    assert main(["eval", "--model", thinker, "--no-think", "--output", str(tmp_path), *flags]) == 0
+    scoring = ["--model", models(family=family), "data.instruction=", "--output", str(tmp_path)]
+    assert main(["analyze", str(tmp_path), *scoring]) == 0
+    phases = column(tmp_path, "entropy-by-phase")
+    assert phases["thinking"] is None
+    assert phases["answer"] > 0
 
 
 def test_estimated_tokens_are_near_the_real_count(public_data, smollm, tmp_path):

@@ -15,6 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from grpo import Config, GRPOTrainer
 from grpo.cli import main
+from grpo.config import EvalConfig
+from grpo.evaluation.folder import EvalFolder
 
 QUICK = ["rollout.engine=torch", "precision=fp32"]
 
@@ -89,7 +91,7 @@ def test_a_run_and_its_adapter_give_what_peft_gives(model, problems, tmp_path):
 
     before, after, alone = (
         json_lines(tmp_path, f"{folder}/samples/*.jsonl")[0]
-        for folder in ("run/eval/before", "run/eval/after-*", "o")
+        for folder in ("run/eval/before-*", "run/eval/after-*", "o")
     )
     plain = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), adapter)
     prompt = torch.tensor([alone["prompt_ids"]])
@@ -97,7 +99,7 @@ def test_a_run_and_its_adapter_give_what_peft_gives(model, problems, tmp_path):
     assert before["prompt_ids"] == after["prompt_ids"] == alone["prompt_ids"]
     assert before["response_ids"] != after["response_ids"] == expected.tolist()
     assert alone["response_ids"] == expected.tolist()
-    assert "starting model" in (tmp_path / "run/report.html").read_text()
+    assert "starting model" in (tmp_path / "run/report-limit1-tokens8.html").read_text()
     assert not list(tmp_path.glob("o/*.partial"))
 
 
@@ -111,10 +113,41 @@ def test_the_trainer_evaluates_with_the_same_code_and_learns_the_same(model, pro
     assert logged == [False, True, True]
 
     flags = ["--data", problems, "--max-tokens", "12", "--report", *QUICK]
+    assert main(["eval", "--model", str(tmp_path / "with"), *flags, "--limit", "1"]) == 0  # a trial
     assert main(["eval", "--model", str(tmp_path / "with"), *flags]) == 0
-    for periodic, own in (("step-000000", "before"), ("step-000003", "after-step-000003")):
+    for periodic, own in (("step-000000", "before-tokens12"), ("step-000003", "after-*3-tokens12")):
         first, second = (json_lines(tmp_path, f"with/eval/{f}/samples/*l") for f in (periodic, own))
         assert first == second != []
+
+
+def test_a_stop_in_an_evaluation_costs_no_training(model, problems, tmp_path, monkeypatch):
+    config = builders.config(model, tmp_path / "run", f"eval.sets={problems}")
+    finish = EvalFolder.finish
+
+    def stop(folder, *arguments):
+        if folder.path.name == "step-000003":
+            raise KeyboardInterrupt
+        finish(folder, *arguments)
+
+    monkeypatch.setattr(EvalFolder, "finish", stop)
+    with pytest.raises(KeyboardInterrupt):
+        GRPOTrainer(config, [], builders.PROBLEMS).train()
+    monkeypatch.undo()
+    stopped = json_lines(tmp_path, "run/metrics.jsonl")
+    GRPOTrainer(config, [], builders.PROBLEMS).train()
+    resumed = json_lines(tmp_path, "run/metrics.jsonl")
+    assert [row["seconds"] for row in resumed] == [row["seconds"] for row in stopped]
+    assert "eval/sevens/accuracy" in resumed[2].keys() - stopped[2].keys()
+
+    command = ["--data", problems, "--max-tokens", "2", "--report", *QUICK]
+    assert main(["eval", "--model", str(tmp_path / "run"), *command]) == 0
+    moved = str((tmp_path / "run").rename(tmp_path / "moved"))
+    assert main(["eval", "--model", moved, *command, "--data", "demo", "data.limit=1"]) == 0
+    assert (
+        main(["eval", "--model", moved, *command, "--output", str(tmp_path / "o"), "eval.top_p=1"])
+        == 0
+    )
+    assert (tmp_path / "o/report-files/training.svg").exists()
 
 
 def test_gpqa_is_asked_for_a_letter(model, tmp_path, monkeypatch):
@@ -159,8 +192,6 @@ def test_a_mistake_is_named_before_any_work(more, cause, model, problems, tmp_pa
 
 
 def test_the_defaults_are_the_papers():
-    from grpo.config import EvalConfig
-
     own = EvalConfig.load("eval.yaml", ["model=m"]).eval
     assert (own.temperature, own.top_p, own.max_tokens) == (0.6, 0.95, 16384)
     assert Config.load("pear.yaml").eval is None

@@ -36,7 +36,8 @@ class Page(HTMLParser):
 def evaluation(folder, sets, response="So.", **settings):
     """Each set has a problem for each length, and a negative length is a wrong response."""
     stored = EvalFolder(folder)
-    stored.begin({"seed": 0, "max_tokens": 1000} | settings)
+    usual = {"model": "m", "seed": 0, "max_tokens": 1000, "temperature": 0.6, "no_think": False}
+    stored.begin(usual | settings)
     for title, lengths in sets.items():
         rows = [
             {"id": f"{n}/1", "problem_id": str(n), "question": f"Q{n}", "answer": "1"}
@@ -81,6 +82,46 @@ def test_unlike_evaluations_are_compared_on_what_they_share_with_a_warning(tmp_p
     for said in (capsys.readouterr().err, Page(tmp_path / "b/report.html").text):
         assert "max_tokens is 1000 or 64" in said
         assert "left out 1 problems" in said
+
+
+def run_folder(folder, model="m", **evaluations):
+    config = {"model": model, "seed": 0, "rollout": {}}
+    write_lines(
+        folder / "run.json", [{"format": 1, "exported_step": 4, "inputs": {}, "config": config}]
+    )
+    for name, lengths in evaluations.items():
+        evaluation(folder / "eval" / name.replace("_", "-"), {"GSM8K": lengths}, model=model)
+    return str(folder)
+
+
+def test_copies_of_one_baseline_are_one_seed_and_old_tables_go(tmp_path):
+    seeds = [
+        run_folder(tmp_path / f"lr={n}", before=[100, 200], after_step_000004=[50, n])
+        for n in (1, 2)
+    ]
+    assert main(["report", *(f"a=1={seed}" for seed in seeds), "--output", str(tmp_path)]) == 0
+    models = [row["model"] for row in table(tmp_path, "each-evaluation")]
+    assert models == ["starting model", "a=1", "a=1"]
+    assert main(["report", f"{seeds[0]}/eval/before", "--output", str(tmp_path)]) == 0
+    assert not (tmp_path / "report-files/change.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("second", "name", "warning"),
+    [
+        ({"step_000000": [9, 9]}, "B", "is not in the results"),
+        ({}, "A", "is not in the results"),
+        ({"step_000002": [7, 7]}, "A", "different steps: [2, 4]"),
+        ({"model": "other", "step_000004": [7, 7]}, "B", "began from other"),
+    ],
+)
+def test_rows_that_do_not_mean_what_they_seem_to_get_a_warning(
+    second, name, warning, tmp_path, capsys
+):
+    first = run_folder(tmp_path / "a", step_000000=[9, 9], step_000004=[5, 5])
+    assert main(["report", f"A={first}", f"{name}={run_folder(tmp_path / 'b', **second)}"]) == 0
+    assert warning in capsys.readouterr().err
+    assert "9.0" not in [row["GSM8K tokens"] for row in table(tmp_path / "b", "results")[1:]]
 
 
 def test_text_stays_text_and_the_page_needs_no_network(tmp_path, capsys):

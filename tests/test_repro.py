@@ -66,7 +66,7 @@ def test_rea_runs_whole_and_skips_what_is_done(groundwork, thinker, tmp_path, ca
 
     # The report must never show an earlier model's figures for a later one.
     assert main([*command, "train:train.steps=2"]) == 0
-    assert "after-step-000002" in capsys.readouterr().err
+    assert "eval/after-step-000002" in capsys.readouterr().err
     for mistake in ("test:eval.sets=typo", "train:output_dir=x", "distill:model=/no/such", "lr=1"):
         assert main([*command, mistake]) == 2
         assert "/9 " not in (errors := capsys.readouterr().err)

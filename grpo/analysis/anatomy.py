@@ -101,8 +101,9 @@ def answer_pattern(answer: str) -> re.Pattern[str] | None:
     else:
         body = r"\s?".join(map(re.escape, bare))
     # A lone digit or letter turns up everywhere, so it counts only where it is stated.
-    lead = _STATED if len(bare) == 1 else r"(?<![\w.])(?<!\d[,/])"
-    return re.compile(rf"{lead}{body}(?![0-9A-Za-z]|[.,/]\d)")
+    lead = _STATED if len(bare) == 1 else r"(?<![\w.])(?<!\d[,/])(?<![\s=($]-)(?<!frac\{)(?<!\}\{)"
+    literal = f"|{re.escape(answer.strip('$ '))}" if len(bare) > 1 and not number else ""
+    return re.compile(rf"{lead}(?:{body}{literal})(?![0-9A-Za-z]|[.,/]\d)")
 
 
 def _phases(trace: Trace) -> tuple[str, str]:

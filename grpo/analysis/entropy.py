@@ -14,7 +14,7 @@ from grpo.analysis.traces import Trace
 from grpo.console import progress_bar, say
 from grpo.core import THINK_OPEN, Problem, Rollout
 from grpo.data.grading import Grader
-from grpo.data.prompts import ChatFormat
+from grpo.data.prompts import ChatFormat, Prompt
 from grpo.errors import UserError
 from grpo.hardware import tune_process
 from grpo.jobs.subject import Subject
@@ -26,8 +26,9 @@ from grpo.memory import MemoryPlan, plan_memory
 from grpo.placement import Wanted
 from grpo.ranks import Ranks
 from grpo.revision.finish import Cut, Finisher
-from grpo.rollouts import grade_groups, seed_of
+from grpo.rollouts import SampledGroup, grade_groups, seed_of
 from grpo.sampling.engines import open_engines
+from grpo.sampling.protocol import Completion
 from grpo.sampling.settings import RolloutSettings
 
 KEPT_SHARES = (1.0, 0.8, 0.6, 0.4, 0.2)
@@ -89,18 +90,30 @@ def calmest(rollout: Rollout, share: float, opening: int) -> tuple[int, ...]:
 
 
 def _graded(traces: Sequence[Trace], chat: ChatFormat, grader: Grader) -> list[Scored]:
-    problems = (
-        Problem(str(number), trace.question, trace.gold, columns={"response": trace.text})
-        for number, trace in enumerate(traces, start=1)
-    )
+    groups = (_as_sampled(trace, str(number), chat) for number, trace in enumerate(traces))
     sampled = [
         group
-        for group in (as_if_sampled(problem, chat) for problem in problems)
+        for group in groups
         if len(group.prompt.ids + group.completions[0].token_ids) + _ROOM <= chat.context
     ]
     if left_out := len(traces) - len(sampled):
         say(f"warning: {left_out:,} of {len(traces):,} responses are too long to score", "yellow")
     return [Scored(g.problem, g.rollouts[0]) for g in grade_groups(grader, chat, sampled, Ranks())]
+
+
+def _as_sampled(trace: Trace, name: str, chat: ChatFormat) -> SampledGroup:
+    """Our own samples keep their prompt and their ids, if this tokenizer reads them."""
+    problem = Problem(name, trace.question, trace.gold, columns={"response": trace.text})
+    row = trace.row
+    if row and chat.decode(ids := tuple(row["response_ids"])) == trace.text:
+        prompt = Prompt(chat.decode(tuple(row["prompt_ids"])), tuple(row["prompt_ids"]))
+    elif row and not row["thinking_tokens"]:
+        prompt = replace(chat, thinks=False).prompt(problem)
+        ids = (*chat.encode(trace.text), chat.tokenizer.eos_token_id)
+    else:
+        return as_if_sampled(problem, chat)
+    unknown = np.full(len(ids), np.nan, np.float32)
+    return SampledGroup(problem, prompt, [Completion(ids, unknown, row["truncated"], 0)], len(ids))
 
 
 def _with_entropy(items: list[Scored], weights: str, plan: MemoryPlan) -> list[Scored]:
@@ -127,7 +140,7 @@ def _with_filtering(items: list[Scored], finisher: Finisher, seed: int) -> list[
 
     def cut(number: int, share: float) -> Cut:
         problem, rollout = items[number].problem, items[number].rollout
-        opening = 0 if chat.prompt(problem).opens_thinking else tag
+        opening = tag if rollout.text.startswith(THINK_OPEN) else 0
         ids = calmest(rollout, share, opening)
         filtered = replace(rollout, response_ids=ids, sampler_logprobs=None)
         return Cut(problem, filtered, len(ids), chat.context, seed_of(seed, number))

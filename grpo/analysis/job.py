@@ -24,7 +24,7 @@ def analyze(
     if limit is not None and limit < 1:
         raise UserError("--limit must be 1 or more")
     limit = limit or settings.data.limit
-    sources = [source for word in words for source in find_sources(word, settings, limit)]
+    sources = find_sources(words, settings, limit)
     if output:
         try:
             (output := output.expanduser()).mkdir(parents=True, exist_ok=True)
@@ -67,6 +67,6 @@ def analyze(
 def _spread(source: Source, total: int, most: int) -> list[Trace]:
     places = {number * total // most for number in range(most)}
     traces = [trace for place, trace in enumerate(source.read()) if place in places]
-    if not any(trace.question for trace in traces):
+    if not any(trace.question or trace.row for trace in traces):
         raise UserError(f"--model needs the questions of {source.name}: set data.question_column")
     return traces

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 from grpo.analysis.settings import AnalysisSettings
 from grpo.core import THINK_CLOSE
-from grpo.data.cells import as_list, as_text, conversation, gold_answer, last_reply
+from grpo.data.cells import as_list, as_text, conversation, gold_answer, last_reply, written_list
 from grpo.data.columns import (
     USUAL_ANSWERS,
     USUAL_QUESTIONS,
@@ -27,7 +27,8 @@ from grpo.evaluation.folder import EvalFolder
 from grpo.run_log import RunLog
 
 _USUAL_THINKING = ("reasoning_content", "reasoning", "thinking")  # as APIs return it, apart
-_RESPONSES = (*USUAL_RESPONSES, "responses", "completions", "generations", "messages", "text")
+_LISTS = ("responses", "completions", "generations")
+_RESPONSES = (*USUAL_RESPONSES, *_LISTS, "messages", "text")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,8 @@ class Trace:
     text: str
     tokens: tuple[int, int] | None
     """Of thinking and of answer, as they were sampled."""
+    row: Row | None = None
+    """With the token ids, if we sampled it."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,20 @@ class Source:
     read: Callable[[], Iterator[Trace]]
 
 
-def find_sources(word: str, settings: AnalysisSettings, limit: int | None) -> list[Source]:
+def find_sources(
+    words: Sequence[str], settings: AnalysisSettings, limit: int | None
+) -> list[Source]:
+    if not (words := list(dict.fromkeys(words))):
+        raise UserError("name a file of traces, a run or an evaluation")
+    names = [Path(word).stem if Path(word).is_file() else word for word in words]
+    return [
+        source
+        for word, name in zip(words, names, strict=True)
+        for source in _sources(word, word if names.count(name) > 1 else name, settings, limit)
+    ]
+
+
+def _sources(word: str, title: str, settings: AnalysisSettings, limit: int | None) -> list[Source]:
     """A run gives its first and last tenth, and an evaluation each of its sets."""
     path = Path(word).expanduser()
     openers: dict[str, Callable[[], Rows]]
@@ -55,11 +71,11 @@ def find_sources(word: str, settings: AnalysisSettings, limit: int | None) -> li
             raise UserError(f"the run in {word} has not finished a step")
         tenth = max(1, len(steps) // 10)
         openers = {
-            f"{run.name}, {_span(part)}": partial(_sampled_in, run, part)
+            f"{title}, {_span(part)}": partial(_sampled_in, run, part)
             for part in (steps[:tenth], steps[-tenth:])
         }
     else:
-        files = {path.stem if path.is_file() else word: word}
+        files = {title: word}
         if (folder := EvalFolder(path)).exists:
             if not (sets := folder.sets):
                 raise UserError(f"{word} has finished no set: run its `grpo eval` again")
@@ -134,13 +150,30 @@ class _Columns:
         gold = (
             gold_answer(cell(row, self.gold), worked=worked) if self.gold != self.response else ""
         )
-        reply, thought = last_reply(said), cell(row, self.thinking)
-        for each in (as_list(said) or [said]) if reply is None else [reply]:
-            text = as_text(each).replace("\r\n", "\n")
-            if isinstance(thought, str) and thought.strip() and THINK_CLOSE not in text:
-                text = thought.replace("\r\n", "\n") + f"\n{THINK_CLOSE}\n\n{text}" * bool(text)
-            if text or _counted(row):
-                yield Trace(question, gold, text, _counted(row))
+        thought = cell(row, self.thinking)
+        if reply := last_reply(said):
+            said = reply["content"]
+            thought = cell(reply, find_column([reply], _USUAL_THINKING)) or thought
+        elif fold(self.response) in _LISTS:
+            said, thought = map(_read_as_list, (said, thought))
+        texts, thoughts = (as_list(each) or [each] for each in (said, thought))
+        if any(thoughts) and len(thoughts) != len(texts):
+            raise UserError(
+                f"there are {len(texts)} responses, but the thinking of {len(thoughts)}"
+            )
+        for each, apart in zip_longest(texts, thoughts):
+            text = as_text(each)
+            if isinstance(apart, str) and apart.strip() and THINK_CLOSE not in text:
+                text = apart + f"\n{THINK_CLOSE}\n\n{text}" * bool(text)
+            if _counted(row):
+                yield Trace(question, gold, each, _counted(row), row)
+            elif text:
+                yield Trace(question, gold, text.replace("\r\n", "\n"), None)
+
+
+def _read_as_list(value: Any) -> Any:
+    """A CSV cell holds a list as text."""
+    return written_list(value) if isinstance(value, str) and value[:2] in ("['", '["') else value
 
 
 def _counted(row: Mapping[str, Any]) -> tuple[int, int] | None:

@@ -31,6 +31,16 @@ class EvalFolder:
         """Those that are finished."""
         return read_versioned(self._manifest)["sets"]
 
+    @property
+    def weights(self) -> str:
+        """The model's digest or, for one on the hub, its name."""
+        return self.settings.get("model_weights") or self.settings["model"]
+
+    def repeats(self, other: "EvalFolder") -> bool:
+        """Whether the other holds the very same samples."""
+        same_seed, theirs = self.settings["seed"] == other.settings["seed"], other.sets
+        return same_seed and all(theirs.get(name) == own for name, own in self.sets.items())
+
     def samples_of(self, name: str) -> Path:
         return self.path / "samples" / f"{name}.jsonl"
 
@@ -51,7 +61,8 @@ class EvalFolder:
         """Later commands may add sets, but only of the same model and settings."""
         begun = self.exists and any(f.stat().st_size for f in self.path.glob("samples/*.jsonl"))
         if begun:
-            refuse_other_run(self.path, differences(self.settings, settings))
+            moves = ["model"] if settings.get("model_weights") else []  # a folder, with its weights
+            refuse_other_run(self.path, differences(self.settings, settings, moves))
         self._write(settings, self.sets if begun else {})
 
     def finish(self, name: str, figures: Figures) -> None:

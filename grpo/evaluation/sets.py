@@ -47,10 +47,11 @@ def _load(own: SetSettings, settings: EvalSettings, chat: ChatFormat) -> LoadedS
         data = data.model_copy(update={"instruction": _CHOOSE})
     chat = replace(chat, settings=data, thinks=not settings.no_think)
     known = KNOWN_SETS.get(data.source.lower())
-    name = own.name or (data.source.lower() if known else _name_of(data))
+    parts = [part for part in (data.subset, data.split) if part and part != "test"]
+    name = "-".join([data.source.lower() if known else _name_of(data), *parts])
     return LoadedSet(
-        re.sub(r"[^\w.-]|^\.", "_", name),
-        known.title if known and not own.name else name,
+        re.sub(r"[^\w.-]|^\.", "_", own.name or name),
+        own.name or (known.title if known and not parts else name),
         chat,
         *chat.usable(problems),
         samples=settings.samples or (known.samples if known else 1),
@@ -64,5 +65,4 @@ def _has_options(problem: Problem) -> bool:
 def _name_of(data: DataSettings) -> str:
     path = Path(data.source).expanduser()
     name = path.stem if path.is_file() else path.absolute().name
-    name = f"{path.absolute().parent.name}-{name}" if name in USUAL_SPLITS else name
-    return f"{name}-{data.subset}" if data.subset else name
+    return f"{path.absolute().parent.name}-{name}" if name in USUAL_SPLITS else name

@@ -36,7 +36,7 @@ class EvalSettings(Settings):
     """Sample from the likeliest tokens that hold this much probability."""
     no_think: bool = False
     """End each prompt with a thinking block that is already closed."""
-    batch_size: PositiveInt = 1024
+    batch_size: PositiveInt = 512
     """Responses that each rank samples between two saves."""
 
     @field_validator("sets", mode="before")

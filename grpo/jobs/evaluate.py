@@ -66,16 +66,17 @@ def evaluate_and_print(config: EvalConfig) -> None:
         say(f"\nThe figures and every sample are in {output_of(config)}")
 
 
-def evaluate_and_report(config: EvalConfig, note: str = "") -> None:
+def evaluate_and_report(config: EvalConfig) -> None:
     """A run's model against the one that it began from."""
     run, *both = before_and_after(config)
     for each in both:
         evaluate(each)
     if Ranks.from_launcher().is_main:
         before, after = (Path(each.output_dir) for each in both)
-        chosen = "output_dir" in config.model_fields_set
-        output = Path(config.output_dir).expanduser() if chosen else run.path
-        write_report([Entry(run.name, [after])], output, Entry(START, [before]), note=note)
+        page = _chosen_output(config) or run.path / f"report{_variant(config)}.html"
+        write_report(
+            [Entry(run.name, [after], trained_in=[run.path])], page, Entry(START, [before])
+        )
 
 
 def before_and_after(config: EvalConfig) -> tuple[RunLog, EvalConfig, EvalConfig]:
@@ -91,26 +92,40 @@ def before_and_after(config: EvalConfig) -> tuple[RunLog, EvalConfig, EvalConfig
         raise UserError(f"the run began from {start}, which is not there now or has other weights")
 
     def of(model: str, output: Path) -> EvalConfig:
-        own = {
-            "model": model,
-            "output_dir": str(_by_mode(output, config)),
-            "data": subject.prompted(config.data),
-        }
+        own = {"model": model, "output_dir": str(output), "data": subject.prompted(config.data)}
         return config.model_copy(update=own)
 
-    return run, of(start, run.evaluation_before), of(config.model, run.evaluation_after)
+    after, chosen = output_of(config), _chosen_output(config)
+    before, after = (after / "before", after / "after") if chosen else (run.start_of(after), after)
+    return run, of(start, before), of(config.model, after)
 
 
 def output_of(config: EvalConfig) -> Path:
-    if "output_dir" in config.model_fields_set:
-        return Path(config.output_dir).expanduser()
+    if chosen := _chosen_output(config):
+        return chosen
     run = Subject.find(config.model).run
     path = run.evaluation_after if run else Path("runs/eval", Path(config.model).absolute().name)
-    return _by_mode(path, config)
+    return path.with_name(path.name + _variant(config))
 
 
-def _by_mode(path: Path, config: EvalConfig) -> Path:
-    return path.with_name(f"{path.name}-no-think") if config.eval.no_think else path
+def _chosen_output(config: EvalConfig) -> Path | None:
+    return Path(config.output_dir).expanduser() if "output_dir" in config.model_fields_set else None
+
+
+def _variant(config: EvalConfig) -> str:
+    """Ends a default folder's name, so that a quick trial is not in the way of the real thing."""
+    own, subject = config.eval, Subject.find(config.model)
+    numbers = {
+        "limit": own.limit,
+        "tokens": own.max_tokens != PAPERS_MAX_TOKENS and own.max_tokens,
+        "samples": own.samples,
+        "seed": config.seed,
+    }
+    words = {"no-think": own.no_think, "adapter": subject.adapter and subject.run}
+    return "".join(
+        [f"-{name}{number}" for name, number in numbers.items() if number]
+        + [f"-{word}" for word, applies in words.items() if applies]
+    )
 
 
 def plan_evaluation(

@@ -1,13 +1,13 @@
 """What a report compares: methods, each with the runs and evaluations of its seeds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from grpo.errors import UserError
 from grpo.evaluation.folder import EvalFolder
-from grpo.run_log import RunLog
+from grpo.run_log import RunLog, step_evaluated
 from grpo.tables import Cell
 
 START = "starting model"
@@ -19,16 +19,23 @@ class Entry:
     folders: Sequence[Path]
     """Runs and evaluations."""
     published: Mapping[str, Cell] = field(default_factory=dict)
+    trained_in: Sequence[Path] = ()
+    """Runs that give only their curves and responses."""
 
     @cached_property
     def runs(self) -> list[RunLog]:
-        found = (run for folder in self.folders if (run := _run_of(folder)))
+        found = (run for folder in (*self.folders, *self.trained_in) if (run := _run_of(folder)))
         return list({run.path.resolve(): run for run in found}.values())
 
     @cached_property
     def evaluations(self) -> list[EvalFolder]:
-        found = (each for folder in self.folders if (each := _evaluation_of(folder)))
-        return list({each.path.resolve(): each for each in found if each.sets}.values())
+        """Runs that share a starting model each hold the same samples of it, which count once."""
+        found = [each for folder in self.folders if (each := _evaluation_of(folder))]
+        kept: list[EvalFolder] = []
+        for each in sorted(found, key=lambda each: -len(each.sets)):
+            if not any(each.repeats(other) for other in kept):
+                kept.append(each)
+        return kept
 
     def check(self) -> None:
         for folder in self.folders:
@@ -39,37 +46,50 @@ class Entry:
 
     def starting_model(self) -> "Entry | None":
         """Where it was evaluated in the way that the trained one was."""
-        starts = []
-        for evaluation in self.evaluations:
-            if not (run := _run_of(evaluation.path)):
-                return None
-            periodic = evaluation.path.name.startswith("step-")
-            starts.append(run.evaluation_at(0) if periodic else run.evaluation_before)
-        start = Entry(START, starts)
-        own = {evaluation.path.resolve() for evaluation in self.evaluations}
-        return start if start.evaluations and not own & set(map(Path.resolve, starts)) else None
+        paths = (each.path.resolve() for each in self.evaluations)
+        start = Entry(START, [run.start_of(path) for path in paths if (run := _run_of(path))])
+        return start if start.evaluations else None
+
+    def warnings(self, baseline: "Entry | None") -> Iterator[str]:
+        for folder in self.folders:
+            if not _evaluation_of(folder):
+                yield f"{folder} is not in the results. Once it has finished, {_advice(folder)}"
+        steps = {step for each in self.evaluations if (step := step_evaluated(each.path))}
+        if len(steps) > 1:
+            yield f"The seeds of {self.name} were evaluated after different steps: {sorted(steps)}."
+        if not baseline and self.evaluations and self.runs:
+            yield f"For {self.name} against its starting model, {_advice(self.runs[0].path)}"
+        if baseline and baseline.name == START and self.evaluations:
+            starts = {each.weights for each in baseline.evaluations}
+            for run in (run for run in self.runs if run.start not in starts):
+                yield f"{self.name} began from {run.config['model']}, and not from the baseline."
 
 
 def named_entries(words: Sequence[str]) -> list[Entry]:
     """From `FOLDER` or `NAME=FOLDER`. Those given one name are the seeds of one method."""
     folders: dict[str, list[Path]] = {}
     for word in words:
-        name, _, path = ("", "", word) if Path(word).exists() else word.rpartition("=")
+        # Either side may hold an equals sign of its own.
+        splits = [("", word), *((word[:n], word[n + 1 :]) for n, c in enumerate(word) if c == "=")]
+        name, path = next((s for s in splits if Path(s[1]).expanduser().is_dir()), splits[-1])
         folder = Path(path).expanduser()
         folders.setdefault(name or str(folder), []).append(folder)
     return [Entry(name, own) for name, own in folders.items()]
 
 
+def _advice(folder: Path) -> str:
+    return (
+        f"run `grpo eval --model {folder} --report`." if RunLog(folder).exists else "report again."
+    )
+
+
 def _run_of(folder: Path) -> RunLog | None:
     """The folder itself, or the run whose trained model it evaluates."""
     folder = folder.resolve()
-    trained = folder.name.startswith(("after-", "step-")) and folder.name != "step-000000"
-    inside = [folder.parent.parent] if trained and folder.parent.name == "eval" else []
+    inside = [folder.parent.parent] if step_evaluated(folder) else []
     return next((run for path in (folder, *inside) if (run := RunLog(path)).exists), None)
 
 
 def _evaluation_of(folder: Path) -> EvalFolder | None:
-    paths = [folder]
-    if (run := RunLog(folder)).exists:
-        paths = [run.evaluation_after, *map(run.evaluation_at, reversed(run.evaluated_steps))]
+    paths = run.evaluations if (run := RunLog(folder)).exists else [folder]
     return next((each for path in paths if (each := EvalFolder(path)).exists and each.sets), None)

@@ -12,7 +12,14 @@ from grpo.report import responses
 from grpo.report.charts import evaluation_charts, training_chart
 from grpo.report.entries import Entry
 from grpo.report.results import Results
-from grpo.tables import Cell, Number, Table, count, share
+from grpo.tables import Cell, Number, Table, count, file_name, share
+
+# The titles of the tables and figures that come before the responses, and after them.
+_OPENING = (
+    *("Results", "Change", "Accuracy against tokens", "Accuracy within a budget"),
+    *("Easy and hard problems", "Tokens and reflections by difficulty", "Training"),
+)
+_CLOSING = ("Each evaluation", "Each run")
 
 
 def write_report(
@@ -34,14 +41,11 @@ def write_report(
         raise UserError(
             f"the baseline has not been evaluated: grpo eval --model {baseline.folders[0]}"
         )
-    baseline = baseline or entries[0].starting_model()
+    baseline = baseline or next(filter(None, (entry.starting_model() for entry in entries)), None)
     order = [*filter(None, [baseline]), *entries]
     results = Results([entry for entry in order if entry.evaluations])
-    warnings = results.warnings + [
-        f"{entry.name} has not been evaluated: `grpo eval --model {entry.folders[0]} --report`."
-        for entry in order
-        if not entry.evaluations
-    ]
+    against = results.baseline if results.entries[1:] else None
+    warnings = results.warnings + [each for entry in entries for each in entry.warnings(against)]
     main, change, difficulty, detail = (
         make() if results.sets else None
         for make in (
@@ -57,6 +61,9 @@ def write_report(
     tables = [each for each in (main, change, difficulty, detail, training) if each and each.rows]
     drawings = [*evaluation_charts(results, order), *training_chart(order)]
     try:
+        for name in (*_OPENING, *_CLOSING, said.title):  # an earlier report may have had more
+            for suffix in ("md", "csv", "svg", "pdf"):
+                (folder / f"{file_name(name)}.{suffix}").unlink(missing_ok=True)
         for table in [*tables, said] if said.rows else tables:
             table.save(folder)
         page = _template().render(
@@ -66,6 +73,8 @@ def write_report(
             tables={table.title: table for table in tables},
             figures={each.title: (each, each.save(folder)) for each in drawings},
             read=read,
+            opening=_OPENING,
+            closing=_CLOSING,
             folder=folder.name,
             shades=responses.SHADES,
         )

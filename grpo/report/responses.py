@@ -18,6 +18,7 @@ SHADES = (0.1, 0.3, 0.6, 1.0, 2.0)
 _STEPS, _PROBLEMS = 6, 3
 _ROOM = 2_500_000  # bytes of page, for each of the two kinds
 _SPAN_BYTES = 18
+_CELL = 32_000  # characters: Excel holds little more
 
 Span = tuple[int, str]
 """A shade, and the text that has it."""
@@ -102,13 +103,17 @@ def response_table(readings: Sequence[Reading]) -> Table:
             "question": reading.question,
             "correct": "yes" if response.row["correct"] else "no",
             "tokens": count(response.tokens),
-            "response": response.text,
+            "response": _for_a_cell(response.text),
         }
         for reading in readings
         for original in reading.responses
         for response in filter(None, (original, original.revision))
     ]
     return Table.of_rows("Responses", rows)
+
+
+def _for_a_cell(text: str) -> str:
+    return text if len(text) <= _CELL else f"{text[:_CELL]} [and {len(text) - _CELL:,} more]"
 
 
 def _of_step(name: str, run: RunLog, step: int) -> Reading | None:

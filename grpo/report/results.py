@@ -8,8 +8,10 @@ from statistics import fmean
 from grpo.errors import UserError
 from grpo.evaluation import comparison
 from grpo.evaluation.comparison import Halves, Pair, Seeds, mean_of
+from grpo.evaluation.folder import EvalFolder
 from grpo.evaluation.summary import cells
 from grpo.report.entries import Entry
+from grpo.run_log import step_evaluated
 from grpo.tables import Cell, Number, Table, count, share
 
 _SHOULD_MATCH = ("max_tokens", "temperature", "top_p", "instruction", "system_prompt")
@@ -77,7 +79,9 @@ class Results:
                 ratio = comparison.token_ratio(self._pairs(entry, shared))
                 row["token ratio"] = Number(ratio.value, ".0%")
             rows.append(row | dict(entry.published))
-        return Table.of_rows("Results", rows)
+        silent = [e.name for e in self.entries if e.evaluations[0].settings["no_think"]]
+        note = f"With the thinking closed (NoThink): {', '.join(silent)}." if silent else ""
+        return Table.of_rows("Results", rows, note)
 
     def change_table(self) -> Table:
         rows: list[dict[str, Cell]] = []
@@ -125,9 +129,7 @@ class Results:
 
     def detail_table(self) -> Table:
         rows = [
-            {"model": entry.name, "set": figures["title"]}
-            | ({"seed": Number(folder.settings["seed"], "d")} if entry.evaluations[1:] else {})
-            | cells(figures)
+            {"model": entry.name, "set": figures["title"], **cells(figures), **_made_with(folder)}
             for entry in self.entries
             for folder in entry.evaluations
             for figures in folder.sets.values()
@@ -156,6 +158,18 @@ class Results:
 
     def _pairs(self, entry: Entry, sets: Sequence[TestedSet]) -> list[Pair]:
         return [(each.seeds[entry], each.seeds[self.baseline]) for each in sets]
+
+
+def _made_with(folder: EvalFolder) -> dict[str, Cell]:
+    settings, step = folder.settings, step_evaluated(folder.path)
+    return {
+        "token limit": count(settings["max_tokens"]),
+        "temperature": Number(settings["temperature"], "g"),
+        "thinking": "NoThink" if settings["no_think"] else "allowed",
+        "seed": Number(settings["seed"], "d"),
+        "after step": count(step),
+        "weights": settings["model"],
+    }
 
 
 def _changes(pairs: Sequence[Pair]) -> dict[str, Cell]:

@@ -159,7 +159,7 @@ def test_vllm_on_two_ranks_evaluates_as_the_embedded_sampler_does_on_one(thinker
     assert main([*command, "rollout.engine=torch", "--output", str(tmp_path / "alone")]) == 0
     expected = json_lines(tmp_path, "alone/samples/*.jsonl")
     assert len(expected) == 5
-    for folder in ("step-000001", "after-step-000001"):
+    for folder in ("step-000001", "after-*"):
         assert json_lines(tmp_path, f"run/eval/{folder}/samples/*.jsonl") == expected
 
 
