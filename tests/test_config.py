@@ -6,15 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo import Config, UserError
-from grpo.config import DistillConfig, TraceConfig
+from grpo.config import DistillConfig, EvalConfig, TraceConfig
 from grpo.recipes import SHIPPED
 
 
 @pytest.mark.parametrize("recipe", sorted(path.name for path in SHIPPED.glob("*.yaml")))
 def test_every_shipped_recipe_loads_and_reruns_as_it_is_saved(recipe, tmp_path):
-    kinds = {"label.yaml": TraceConfig, "revise.yaml": TraceConfig}
+    kinds = {"label.yaml": TraceConfig, "revise.yaml": TraceConfig, "eval.yaml": EvalConfig}
     kind = DistillConfig if recipe == "reflection-model.yaml" else kinds.get(recipe, Config)
-    config = kind.load(recipe, ["output_dir=no: 1e3\n007"])
+    config = kind.load(recipe, ["output_dir=no: 1e3\n007", *["model=m"] * (kind is EvalConfig)])
     (tmp_path / "saved.yaml").write_text(config.to_yaml())
     assert kind.load(tmp_path / "saved.yaml") == config
 
