@@ -49,7 +49,8 @@ test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-engines: .venv-engines/installed
-	OMP_NUM_THREADS=1 $(ENGINES)/pytest -m engines --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(ENGINES)/pytest -m 'engines and not large' --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(ENGINES)/pytest -m large
 
 check: install
 	$(BIN)/ruff check

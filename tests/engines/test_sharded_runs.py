@@ -45,6 +45,7 @@ def untie(model, folder):
     return folder
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("kind", ["tied", "untied", "lora"])
 def test_after_each_update_the_engines_agree_with_the_learner(on_gsm8k, smollm, tmp_path, kind):
     model = untie(smollm, tmp_path / "untied") if kind == "untied" else smollm
@@ -59,6 +60,7 @@ def test_after_each_update_the_engines_agree_with_the_learner(on_gsm8k, smollm, 
     assert (trained.weight != start.weight).float().mean() > 0.9
 
 
+@pytest.mark.large
 def test_that_check_fails_without_the_sync(on_gsm8k, smollm):
     script = Path(__file__).with_name("train_without_sync.py")
     with pytest.raises(AssertionError, match="an engine has other weights"):
