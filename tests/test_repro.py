@@ -1,14 +1,17 @@
 """`grpo repro-rea`, `repro-pear` and `study`, on a tiny model."""
 
 import json
+import os
 
 import pytest
 import thinkers
 from thinkers import labelling
 
 from grpo.cli import main
+from grpo.errors import RunError
 from grpo.repro import pipeline, rea
 from grpo.repro.pear import pear_stages
+from grpo.repro.stages import run_apart
 
 
 def of(kind, overrides, *but):
@@ -117,3 +120,8 @@ def test_a_full_scale_report_marks_the_papers_figures(tmp_path, capsys):
     report.run()
     shown = capsys.readouterr().out
     assert all(each in shown for each in ("paper's tokens", "6,845", "3,200", "not measured here"))
+
+
+def test_work_that_is_run_apart_may_die_without_the_pipeline():
+    with pytest.raises(RunError, match="killed"):
+        run_apart(os._exit, 1)

@@ -17,7 +17,7 @@ from grpo.jobs.evaluate import plan_evaluation
 from grpo.recipes import apply_overrides
 from grpo.report.entries import Entry
 from grpo.report.page import write_report
-from grpo.repro.stages import Stage, run_command
+from grpo.repro.stages import Stage, run_apart, run_command
 from grpo.rollouts import open_chat
 from grpo.run_log import RunLog
 from grpo.run_plan import plan_run
@@ -82,7 +82,7 @@ class Pipeline:
                 raise UserError(f"{start} was made with another seed: choose another --output")
             replace_text(stamp, made_with)
             if not start.exists():
-                warm_start.warm_start(data, self.seed, start)
+                run_apart(warm_start.warm_start, data, self.seed, start)
 
         about = f"teach {warm_start.BASE_MODEL} to solve the demo's problems, and to overthink them"
         return [] if self.model else [Stage("start", about, run, start, made_with)]

@@ -5,9 +5,11 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +103,15 @@ def run_command(command: str, config: Recipe, sampling_gpus: int = 0) -> None:
             f"`grpo {command} --config {file}` stopped. Run the same command to go on, or, if the "
             f"stage's settings or inputs have changed, first delete {config.output_dir}"
         )
+
+
+def run_apart(work: Callable, *arguments: Any) -> None:
+    """In a process of its own too: this one would keep the memory through every later stage."""
+    with ProcessPoolExecutor(1, get_context("spawn"), die_with_parent) as pool:
+        try:
+            pool.submit(work, *arguments).result()
+        except BrokenProcessPool:
+            raise RunError("the stage's process was killed, perhaps for lack of memory") from None
 
 
 def _still_to_do(parts: Mapping[Path, Sequence[Stage]]) -> list[Stage]:
