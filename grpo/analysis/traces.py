@@ -165,8 +165,8 @@ class _Columns:
             text = as_text(each)
             if isinstance(apart, str) and apart.strip() and THINK_CLOSE not in text:
                 text = apart + f"\n{THINK_CLOSE}\n\n{text}" * bool(text)
-            if _counted(row):
-                yield Trace(question, gold, each, _counted(row), row)
+            if tokens := _counted(row):
+                yield Trace(question, gold, each, tokens, row)
             elif text:
                 yield Trace(question, gold, text.replace("\r\n", "\n"), None)
 

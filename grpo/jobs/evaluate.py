@@ -44,7 +44,8 @@ def evaluate(config: EvalConfig) -> dict[str, Figures]:
             evaluator.context,
             evaluator.responses_at_once,
         ).checked("evaluating")
-        ranks.check_agreed(config.model_dump() | subject.identity)
+        identity = subject.identity | {"precision": config.precision}
+        ranks.check_agreed(config.model_dump() | identity)
         stack.enter_context(ranks.led(lock_folder(folder.path)))
 
         @cache
@@ -55,7 +56,6 @@ def evaluate(config: EvalConfig) -> dict[str, Figures]:
             engine = replace(plan.engines[0], model=weights)
             return stack.enter_context(open_engines(engine, chat.end_ids, ranks, watchdog.trip))
 
-        identity = subject.identity | {"precision": config.precision}
         return evaluator(folder, identity, engines, stack.enter_context(Grader()))
 
 

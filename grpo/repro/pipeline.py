@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from grpo import warm_start
+from grpo import demo, warm_start
 from grpo.atomic import replace_text
 from grpo.config import Config, DistillConfig, EvalConfig, Recipe
 from grpo.data.settings import DataSettings
@@ -31,7 +31,7 @@ SMALL_TRAINING = (
     *("rollout.prompts_per_step=8", "rollout.group_size=4", "train.steps=12", "train.lora=null"),
     *("train.lr=1e-5", "train.schedule=linear", "train.warmup_ratio=0", "train.checkpoint_every=4"),
 )
-SMALL_TEST = ("eval.sets=demo", "eval.max_tokens=384")
+SMALL_TEST = demo.TEST
 
 
 @dataclass(frozen=True)
