@@ -62,10 +62,10 @@ format: install
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
-bench: install
-	$(INSTALL) trl
-	$(BIN)/python benchmarks/long_response.py
-	$(BIN)/python benchmarks/reference_step.py
+# In the active environment, or else in the one with vLLM's build for CPUs.
+bench: $(if $(ACTIVE),,.venv-engines/installed)
+	$(if $(ACTIVE),$(PYTHON) -m pip install --quiet,$(ENGINES_INSTALL)) --upgrade trl
+	$(if $(ACTIVE),$(PYTHON),$(ENGINES)/python) -m benchmarks.speed $(ARGS)
 
 # In the active environment, or else in .venv. It installs nothing, so it needs no network.
 gpu-check:

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+from grpo.core import TokenIds
 from grpo.data.grading import Grader
 from grpo.data.prompts import ChatFormat
 from grpo.data.settings import DataSettings
@@ -10,11 +13,14 @@ from grpo.data.sources import load_problems
 from grpo.jobs.traces import as_if_sampled
 from grpo.ranks import Ranks
 from grpo.revision.chunks import Chunker, Trace
+from grpo.revision.cuts import cut
+from grpo.revision.finish import CLOSING, closing_ids
 from grpo.revision.settings import RevisionSettings
 from grpo.rollouts import grade_groups
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULTS = RevisionSettings(detector="probe")
+FINISH_TOKENS = 32
 
 
 def read_traces(file: Path, chat: ChatFormat) -> Iterator[Trace]:
@@ -23,3 +29,11 @@ def read_traces(file: Path, chat: ChatFormat) -> Iterator[Trace]:
     with Grader() as grader:
         for group in grade_groups(grader, chat, sampled, Ranks()):
             yield chunker(group.problem, group.rollouts[0])
+
+
+def surest_revision(trace: Trace, chat: ChatFormat, rng: np.random.Generator) -> TokenIds | None:
+    """The most revisions that there can be: every chunk is a result, and every finish is right."""
+    if not (kept := cut(trace.stops, np.ones(len(trace.stops)), DEFAULTS)):
+        return None
+    finish = rng.integers(100, 9999, FINISH_TOKENS).tolist()
+    return (*trace.rollout.response_ids[:kept], *closing_ids(chat, CLOSING), *finish)

@@ -7,15 +7,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.real_traces import DEFAULTS, MODEL, read_traces
+from benchmarks.real_traces import MODEL, read_traces, surest_revision
 from grpo.data.settings import DataSettings
-from grpo.learning.packing import Demonstration, pack
 from grpo.plans import TRAINING_SLACK
-from grpo.revision.cuts import cut
-from grpo.revision.finish import CLOSING, closing_ids
 from grpo.rollouts import open_chat
+from grpo.trees.packing import Demonstration, pack
 
-FINISH_TOKENS, ROLLOUTS_A_STEP, LIMIT = 32, 64, 0.10
+ROLLOUTS_A_STEP, LIMIT = 64, 0.10
 
 
 def computed(examples: list[Demonstration], budget: int) -> int:
@@ -39,13 +37,8 @@ def main() -> int:
             for trace in traces[first : first + ROLLOUTS_A_STEP]:
                 prompt, ids = trace.rollout.prompt_ids, trace.rollout.response_ids
                 originals.append(Demonstration(prompt, ids))
-                # The most that there can be: every chunk is a result, and every finish is right.
-                if kept := cut(trace.stops, np.ones(len(trace.stops)), DEFAULTS):
-                    ending = (
-                        *closing_ids(chat, CLOSING),
-                        *rng.integers(100, 9999, FINISH_TOKENS).tolist(),
-                    )
-                    revisions.append(Demonstration(prompt, ids[:kept] + ending))
+                if revision := surest_revision(trace, chat, rng):
+                    revisions.append(Demonstration(prompt, revision))
             alone = computed(originals, arguments.micro_batch_tokens)
             shared = computed(originals + revisions, arguments.micro_batch_tokens) - alone
             unshared = sum(len(each.prompt_ids + each.response_ids) - 1 for each in revisions)

@@ -3,7 +3,7 @@
 model: deepseek-ai/DeepSeek-R1-Distill-Qwen-7B
 output_dir: runs/rea-reward
 data: {source: deepscaler}
-rollout: {prompts_per_step: 16, group_size: 4, max_tokens: 8000, temperature: 0.6}
+rollout: {prompts_per_step: 16, group_size: 4, max_tokens: 8000, temperature: 0.6, max_lag: 1}
 train:
   lr: 2e-5
   schedule: cosine

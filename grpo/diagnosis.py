@@ -29,7 +29,7 @@ def diagnose(metrics: Mapping[str, Any], config: Config) -> Iterator[tuple[str, 
             "No response had a think phase (<think> ... </think>), so there is no thinking to "
             "shorten. Set model to a reasoning model; `make demo` makes a small one.",
         )
-    if (metrics["sampler_gap"] or 0) > WIDE_GAP:
+    if (metrics["sampler_gap"] or 0) > WIDE_GAP and not metrics["lag"]:
         yield (
             "gap",
             f"The sampler and the learner differ by {metrics['sampler_gap']:.2f} nats a token, "

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from grpo.footprint import Footprint
+from grpo.hardware import repacks_weights
 from grpo.learning.settings import LearnerSettings
 from grpo.machine import GB, USABLE, Machine
 from grpo.placement import Wanted, choose_engine
@@ -25,6 +26,8 @@ class EngineMemory:
         wanted: Wanted,
         dtype: torch.dtype,
         train: LearnerSettings,
+        stays_awake: bool,
+        lag: int,
     ) -> None:
         footprint, settings = Footprint.of(wanted.model, dtype), wanted.settings
         lora = train.lora if wanted.trained else None
@@ -32,8 +35,9 @@ class EngineMemory:
         kind, split = choose_engine(machine, wanted, footprint, adapter), settings.tensor_parallel
         self.machine = machine
         self.on_gpu = kind == "vllm" and bool(machine.gpus)
-        # On a CPU, the embedded sampler's copy of the unadapted weights shares the same memory.
-        copies = 2 if adapter and kind == "torch" and not machine.gpus else 1
+        copies = 1
+        if kind == "torch" and not machine.gpus:  # it keeps the unadapted and the repacked too
+            copies += bool(adapter) + repacks_weights(torch.device("cpu"), dtype)
         self.weights = copies * footprint.weight_bytes // split
         self.awake = self.weights + (_AWAKE_ALLOWANCE if self.on_gpu else 0)
         self.token = footprint.cached_token // min(split, footprint.shape.num_key_value_heads)
@@ -43,13 +47,15 @@ class EngineMemory:
             kind=kind,
             dtype=dtype,
             context=wanted.context,
-            rows=min(_MOST_ROWS, -(-wanted.groups // engines) * wanted.group_size),
+            rows=min(_MOST_ROWS, -(-wanted.groups // engines) * wanted.group_size * (1 + lag)),
             cache_tokens=0,
             cache_bytes=0,
             share=0.0,
             gpus=settings.gpus,
             tensor_parallel=split,
             adapter=adapter,
+            sleeps=not (stays_awake or settings.gpus),
+            lag=lag,
         )
         self.grow_cache(0)
 

@@ -1,8 +1,10 @@
 """The device, its memory, and the precision in which it computes fastest."""
 
 import ctypes
+import mmap
 import os
 import platform
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -28,6 +30,11 @@ def has_native_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def repacks_weights(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the embedded sampler keeps a second copy of its weights, in a faster layout."""
+    return device.type == "cpu" and dtype == torch.bfloat16 and has_native_bf16(device)
+
+
 def host_memory() -> int:
     """In bytes. Total rather than free, so that a resumed run makes the same choices."""
     host = psutil.virtual_memory().total
@@ -43,8 +50,18 @@ def tune_process(device: torch.device, local_ranks: int = 1) -> None:
         torch.set_num_threads(max(1, cores // local_ranks))
     if device.type == "cpu":  # or DeepSpeed, which saving a model imports, warns on standard output
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    # glibc hands each large freed tensor back to the kernel, to fault it in again page by page.
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
+        _keep_a_heap_of_huge_pages()
+
+
+@cache
+def _keep_a_heap_of_huge_pages() -> None:
+    """glibc hands each large freed tensor back to the kernel, to fault it in again page by page."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    # Only addresses are taken: a page takes memory when it is first written.
+    libc.malloc.restype, size = ctypes.c_void_p, ctypes.c_size_t(host_memory() // 2)
+    if start := libc.malloc(size):
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))

@@ -1,7 +1,8 @@
 """Dividing each device's memory between the learner and the engines, before any weights load.
 
 A training device has two phases. While it samples, the engines' caches take all that the learner's
-state leaves. While it updates, the engines sleep and activations take their place.
+state leaves. While it updates, the engines sleep and activations take their place. With overlap
+it has one, in which all stay in memory.
 """
 
 from collections.abc import Sequence
@@ -51,6 +52,13 @@ class MemoryPlan:
     engines: list[EnginePlan]
     phases: list[Phase]
     role: Role
+    overlap: bool = False
+    """Whether the policy's engine keeps its requests while the learner works."""
+
+    @property
+    def streams(self) -> bool:
+        """Whether it also works on them meanwhile."""
+        return self.overlap and self.engines[0].kind == "vllm"
 
     @property
     def fits(self) -> bool:
@@ -75,9 +83,15 @@ class MemoryPlan:
             f"learner  {precision} on {self.machine.device_name}{sharding}, micro-batches of "
             f"{learner.micro_batch_tokens:,} tokens, {_recomputation(learner)}",
             *(f"engine   {describe(engine)}" for engine in self.engines),
+            *([f"overlap  {self._overlap()}"] if self.overlap else []),
             *(f"memory   {phase}" for phase in self.phases),
         ]
         return "\n".join(lines if self.role == "train" else lines[1:])
+
+    def _overlap(self) -> str:
+        lag = f"sampling runs up to {self.engines[0].lag} ahead" if self.engines[0].lag else ""
+        early = "the learner takes groups as they finish" if self.streams else ""
+        return "; ".join(filter(None, [early, lag])) or "the sampler stays in memory"
 
 
 def plan_memory(
@@ -89,6 +103,7 @@ def plan_memory(
     reference: bool,
     engines: Sequence[Wanted] = (),
     role: Role = "train",
+    overlap: bool = False,
 ) -> MemoryPlan:
     """For sequences of up to `context` tokens. The plan may not fit: then it holds the least."""
     bf16 = machine.native_bf16 if settings.precision == "auto" else settings.precision == "bf16"
@@ -101,31 +116,42 @@ def plan_memory(
     if role != "train":
         held = {"weights": footprint.weight_bytes, "overhead": held["overhead"]} if role else {}
 
-    sized = [EngineMemory(machine, wanted, dtype, settings) for wanted in engines]
+    # With GPUs of its own, the policy's engine overlaps at no cost to the training devices.
+    together = overlap and not engines[0].settings.gpus
+    sized = [
+        EngineMemory(machine, wanted, dtype, settings, together, wanted.lag if overlap else 0)
+        for wanted in engines
+    ]
     sharing = [engine for engine in sized if not engine.plan.gpus]
-    phases = [_share_out("sampling", held, sharing, capacity)] if sharing else []
+    phases = [_share_out("sampling", held, sharing, capacity)] if sharing and not together else []
     for engine in sized:
         if gpus := list(engine.plan.gpus):
             phases.append(_share_out(f"on each of GPUs {gpus}", {}, [engine], capacity))
 
-    idle = {"engine": sum(engine.asleep for engine in sharing)}
+    beside = sum(e.awake + e.plan.cache_bytes if together else e.asleep for e in sharing)
     buffers = {"buffers": _buffers(footprint, settings, stage)}
-    working = Phase("updating" if role == "train" else "scoring", held | idle | buffers, capacity)
+    name = "updating" if role == "train" else "scoring"
+    working = Phase(name, held | {"engine": beside} | buffers, capacity)
+    room = working.spare // (2 if together else 1)
     learner, activations = _plan_learner(
-        machine, footprint, settings, LearnerPlan(dtype, stage, 0, 0), working.spare, context
+        machine, footprint, settings, LearnerPlan(dtype, stage, 0, 0), room, context
     )
-    if role:
+    if together:  # the caches leave no slack, so the estimate gets its own
+        uses = held | buffers | {"activations": min(2 * activations, max(room, activations))}
+        phases.append(_share_out("sampling and updating", uses, sharing, capacity))
+    elif role:
         phases.append(replace(working, uses=working.uses | {"activations": activations}))
     if role == "train" and machine.gpus and machine.host_bytes:
         ranks = machine.ranks.local_count
-        parked = {"sleeping engines": ranks * sum(e.weights for e in sharing if e.on_gpu)}
+        asleep = [engine for engine in sharing if engine.on_gpu and engine.plan.sleeps]
+        parked = {"sleeping engines": ranks * sum(engine.weights for engine in asleep)}
         larger = max(
             parked, {"the export": 4 * footprint.parameters}, key=lambda u: sum(u.values())
         )
         phases.append(
             Phase("on the host", {"offloaded": offloaded * ranks} | larger, machine.host_bytes)
         )
-    return MemoryPlan(machine, learner, [engine.plan for engine in sized], phases, role)
+    return MemoryPlan(machine, learner, [engine.plan for engine in sized], phases, role, overlap)
 
 
 def _share_out(name: str, held: Uses, engines: Sequence[EngineMemory], capacity: int) -> Phase:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from grpo.objective import ObjectiveSettings, Sample
 from grpo.rewards.reflection import count_reflections
 from grpo.rewards.terms import RewardedGroup
 
+T = TypeVar("T")
 Metrics = dict[str, Any]
 PHASES = ("sample", "grade", "revise", "score", "reward", "update", "send")
 _SHOWN = 2  # responses a step whose entropies are kept, with their revisions
@@ -45,6 +46,15 @@ class Clock:
         start = time.perf_counter()
         yield
         self.seconds[phase] += time.perf_counter() - start
+
+    def each(self, phase: str, items: Iterator[T]) -> Iterator[T]:
+        """Count the wait for each item."""
+        while True:
+            with self(phase):
+                item = next(items, None)
+            if item is None:
+                return
+            yield item
 
     def metrics(self) -> Metrics:
         phases = {f"seconds/{phase}": seconds for phase, seconds in self.seconds.items()}

@@ -2,16 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor
 from transformers import (
-    AttentionInterface,
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -24,17 +22,11 @@ from transformers.utils import logging as transformers_logging
 
 from grpo.errors import UserError
 
-# Our attention and head replace the model's. Other families cap or scale their logits, or keep
+# Our forward pass replaces the model's. Other families cap or scale their logits, or keep
 # state outside attention, and would train to a wrong result without any error.
 SUPPORTED_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 _BLOCK = 2**14
-
-OWN_ATTENTION = "grpo"
-"""A model loaded with this attention takes a `LayerAttention` as `attend=` in each call."""
-LayerAttention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""From a layer's index and its query, key and value, each [batch, heads, tokens, head size], to
-[batch, tokens, heads, head size]."""
 
 
 def load_architecture(name: str) -> PreTrainedConfig:
@@ -54,17 +46,13 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_model(
-    name: str, dtype: torch.dtype | Literal["auto"], attention: str = "sdpa"
-) -> PreTrainedModel:
+def load_model(name: str, dtype: torch.dtype | Literal["auto"]) -> PreTrainedModel:
     """On the CPU. `auto` is the precision in which it was saved."""
     architecture = load_architecture(name)
     # Set by an accelerate config for FSDP, this gives all but the first rank empty weights.
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     with opening(name), no_progress_bars():
-        return AutoModelForCausalLM.from_pretrained(
-            name, config=architecture, dtype=dtype, attn_implementation=attention
-        )
+        return AutoModelForCausalLM.from_pretrained(name, config=architecture, dtype=dtype)
 
 
 def end_token_ids(
@@ -106,26 +94,12 @@ def no_progress_bars() -> Iterator[None]:
         transformers_logging.set_tqdm_hook(previous)
 
 
-def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    attend: LayerAttention,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    return attend(module.layer_idx, query, key, value), None
-
-
-AttentionInterface.register(OWN_ATTENTION, _attend)
-
-
 def _unsupported(architecture: PreTrainedConfig) -> str | None:
     if architecture.model_type not in SUPPORTED_TYPES:
         supported = ", ".join(SUPPORTED_TYPES)
         return f"its type is {architecture.model_type}, and the supported types are {supported}"
+    if architecture.hidden_act not in ("silu", "swish"):
+        return f"its activation is {architecture.hidden_act}, and only silu is supported"
     layer_types = getattr(architecture, "layer_types", ["sliding_attention"])
     if getattr(architecture, "sliding_window", None) and "sliding_attention" in layer_types:
         return "it has sliding-window attention, which a prefix tree does not express"

@@ -73,22 +73,26 @@ def advantages(rewards: Sequence[PerRollout], settings: ObjectiveSettings) -> li
 
 
 def weigh(
-    update: Sequence[tuple[Group, PerRollout]], settings: ObjectiveSettings, max_tokens: int
+    group: Group, advantages: PerRollout, settings: ObjectiveSettings, max_tokens: int
 ) -> list[Sample]:
-    """Weigh the tokens of one update's groups, so that the samples' losses add up to the mean."""
-    batch_tokens = sum(len(r.response_ids) for group, _ in update for r in group.rollouts)
+    """An update's loss is the sum of its samples' losses, over its `denominator`."""
+    group_tokens = sum(len(rollout.response_ids) for rollout in group.rollouts)
     samples = []
-    for group, group_advantages in update:
-        group_tokens = sum(len(rollout.response_ids) for rollout in group.rollouts)
-        for rollout, advantage in zip(group.rollouts, group_advantages, strict=True):
-            denominator = {
-                "response": len(update) * len(group.rollouts) * len(rollout.response_ids),
-                "group": len(update) * group_tokens,
-                "batch": batch_tokens,
-                "constant": len(update) * len(group.rollouts) * max_tokens,
-            }[settings.loss_mean]
-            samples.append(Sample(rollout, float(advantage), 1 / denominator))
+    for rollout, advantage in zip(group.rollouts, advantages, strict=True):
+        tokens = {
+            "response": len(group.rollouts) * len(rollout.response_ids),
+            "group": group_tokens,
+            "batch": 1,
+            "constant": len(group.rollouts) * max_tokens,
+        }[settings.loss_mean]
+        samples.append(Sample(rollout, float(advantage), 1 / tokens))
     return samples
+
+
+def denominator(update: Sequence[Group], settings: ObjectiveSettings) -> int:
+    if settings.loss_mean != "batch":
+        return len(update)
+    return sum(len(rollout.response_ids) for group in update for rollout in group.rollouts)
 
 
 def loss(sample: Sample, scores: Scores, settings: ObjectiveSettings) -> Tensor:

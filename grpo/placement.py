@@ -27,6 +27,9 @@ class Wanted:
     group_size: int
     trained: bool = True
     """Whether it follows the learner's weights."""
+    only_reads: bool = False
+    lag: int = 0
+    """How many batches it may hold besides the current one."""
 
 
 def choose_zero_stage(machine: Machine, settings: LearnerSettings) -> int:
@@ -62,6 +65,8 @@ def choose_engine(
     settings = wanted.settings
     if settings.engine == "torch":
         return "torch"
+    if settings.engine == "auto" and wanted.only_reads and not (machine.gpus or settings.gpus):
+        return "torch"  # vLLM would compute logits at every position, and cannot sleep on a CPU
     if not machine.has_vllm:
         if settings.engine == "auto" and not settings.gpus:
             return "torch"

@@ -47,3 +47,7 @@ class EnginePlan:
     tensor_parallel: int = 1
     adapter: Adapter | None = None
     """If given, the weights that it is sent are an adapter's, and the model's own never change."""
+    sleeps: bool = True
+    """Whether it leaves its device's memory to the learner between batches."""
+    lag: int = 0
+    """How many times new weights may come while it has a request."""

@@ -1,7 +1,7 @@
 """From problems to graded groups, for training and for evaluation alike."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
@@ -12,7 +12,7 @@ from grpo.data.prompts import ChatFormat, Prompt
 from grpo.data.settings import DataSettings
 from grpo.models import end_token_ids, load_architecture, load_tokenizer
 from grpo.ranks import Ranks
-from grpo.sampling.engines import Engines
+from grpo.sampling.engines import Engines, Progress, Ticket, ignore
 from grpo.sampling.protocol import Completion, Request
 from grpo.sampling.settings import RolloutSettings
 
@@ -36,6 +36,44 @@ def seed_of(run_seed: int, place: int, stream: int = 0) -> int:
     return (stream << 128) + (run_seed << 64) + place
 
 
+@dataclass
+class Feed:
+    """Groups for a stream of problems. Later ones may be in the engines ahead of their turn."""
+
+    engines: Engines
+    chat: ChatFormat
+    problem_at: Callable[[int], Problem]
+    settings: RolloutSettings
+    run_seed: int
+    _asked: dict[int, tuple[SampledGroup, Ticket]] = field(default_factory=dict)
+
+    def waves(
+        self, places: range, ahead: int = 0, tokens: int | None = None, on_group: Progress = ignore
+    ) -> Iterator[dict[int, SampledGroup]]:
+        """The groups at these places, however long each takes, and no others.
+
+        A wave is all that have finished once they hold so many `tokens`; with None, it is all.
+        """
+        self._ask([p for p in range(places.start, places.stop + ahead) if p not in self._asked])
+        while tickets := {p: self._asked[p][1] for p in places if p in self._asked}:
+            finished = self.engines.collect(tickets, tokens, on_group)
+            yield {
+                place: replace(self._asked.pop(place)[0], completions=finished[place])
+                for place in sorted(finished)
+            }
+
+    def _ask(self, places: Sequence[int]) -> None:
+        settings, groups, requests = self.settings, {}, {}
+        for place in places:
+            prompt = self.chat.prompt(problem := self.problem_at(place))
+            limit = min(settings.max_tokens, self.chat.context - len(prompt.ids))
+            groups[place] = SampledGroup(problem, prompt, [], limit)
+            seed = seed_of(self.run_seed, place)
+            requests[place] = Request(prompt.ids, settings.group_size, limit, seed)
+        tickets = self.engines.submit(requests, settings.temperature, settings.top_p)
+        self._asked |= {place: (groups[place], tickets.get(place)) for place in places}
+
+
 def sample_groups(
     engines: Engines,
     chat: ChatFormat,
@@ -44,22 +82,12 @@ def sample_groups(
     *,
     run_seed: int,
     drawn: int = 0,
-    on_group: Callable[[int, int], None] = lambda done, total: None,
+    on_group: Progress = ignore,
 ) -> list[SampledGroup]:
     """Sample a group for each problem. They come after `drawn` others in the run."""
-    prompts = [chat.prompt(problem) for problem in problems]
-    requests = [
-        Request(
-            prompt.ids,
-            samples=settings.group_size,
-            max_tokens=min(settings.max_tokens, chat.context - len(prompt.ids)),
-            seed=seed_of(run_seed, place),
-        )
-        for place, prompt in enumerate(prompts, drawn)
-    ]
-    sampled = engines.sample(requests, settings.temperature, settings.top_p, on_group)
-    limits = (request.max_tokens for request in requests)
-    return [SampledGroup(*each) for each in zip(problems, prompts, sampled, limits, strict=True)]
+    feed = Feed(engines, chat, lambda place: problems[place - drawn], settings, run_seed)
+    waves = feed.waves(range(drawn, drawn + len(problems)), on_group=on_group)
+    return [group for wave in waves for group in wave.values()]
 
 
 def grade_groups(

@@ -24,6 +24,8 @@ MAY_CHANGE = (
     "rollout.engine",
     "rollout.gpus",
     "rollout.tensor_parallel",
+    "rollout.overlap",
+    "rollout.max_lag",
     "revision.engine",
     "revision.gpus",
     "revision.tensor_parallel",

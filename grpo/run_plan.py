@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from grpo.config import Config, DistillConfig
 from grpo.errors import UserError
 from grpo.machine import Machine
 from grpo.memory import MemoryPlan, plan_memory
 from grpo.placement import Wanted
+from grpo.plans import TRAINING_SLACK
 from grpo.ranks import Ranks
 from grpo.recipes import apply_overrides
 from grpo.revision.detectors import wanted_engines
@@ -26,24 +28,39 @@ def plan_run(
     longest = shape_of(config.model).max_position_embeddings
     context = min(prompt_tokens + rollout.max_tokens, longest)
     tested = min(prompt_tokens + ((config.eval and config.eval.max_tokens) or 0), longest)
-    policy = Wanted(
-        config.model, rollout, max(context, tested), rollout.prompts_per_step, rollout.group_size
-    )
+    sizes = max(context, tested), rollout.prompts_per_step, rollout.group_size
+    # Without importance weights, responses of an older policy would bias the gradient.
+    lag = rollout.max_lag if config.train.importance_cap else 0
+    policy = Wanted(config.model, rollout, *sizes, lag=lag)
     revision, window, second = config.revision, None, []
     if revision and revision.detector == "model" and distilled_from:
         revision = revision.model_copy(update={"model": distilled_from.model})
         window = distilled_from.train.window
     if revision:
         second = wanted_engines(revision, policy.groups * policy.group_size, window)
-    reference = config.train.kl_coef > 0
-    return plan_memory(
+    planned = partial(
+        plan_memory,
         machine,
         config.model,
         config.train,
         context=context,
-        reference=reference,
+        reference=config.train.kl_coef > 0,
         engines=[policy, *second],
     )
+    if rollout.overlap != "auto":
+        return planned(overlap=rollout.overlap)
+    in_turn, together = planned(), planned(overlap=True)
+    return together if _pays(together, in_turn, context) else in_turn
+
+
+def _pays(together: MemoryPlan, in_turn: MemoryPlan, context: int) -> bool:
+    """Lag is worth recomputation and a much smaller cache. Streaming alone is not."""
+    cache = together.engines[0].cache_tokens / in_turn.engines[0].cache_tokens
+    if together.engines[0].lag:
+        return together.fits and cache >= 1 / 3
+    longest = max(together.learner.micro_batch_tokens, TRAINING_SLACK * context)
+    stores = together.learner.stored_tokens >= min(in_turn.learner.stored_tokens, longest)
+    return together.fits and together.streams and stores and cache >= 1 / 2
 
 
 def refusal(config: Config, machine: Machine, prompt_tokens: int = 0) -> str:
@@ -68,6 +85,7 @@ def _changes(config: Config, machine: Machine) -> Iterator[list[tuple[str, list[
     """Each kind of change, from its mildest form to its strongest."""
     shorter = (f"rollout.max_tokens={config.rollout.max_tokens >> half}" for half in (1, 2, 3))
     for overrides in (
+        ["rollout.overlap=auto"],
         ["train.micro_batch_tokens=null"],
         ["train.gradient_checkpointing=auto"],
         ["train.precision=auto"],

@@ -6,9 +6,9 @@ from functools import partial
 from torch import Tensor
 
 from grpo.learning.learner import Learner
-from grpo.learning.packing import Demonstration
 from grpo.learning.scorer import Scores
 from grpo.learning.settings import LearnerSettings
+from grpo.trees.packing import Demonstration
 
 
 def imitate(

@@ -4,11 +4,13 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from grpo.config import Config
 from grpo.console import console, progress_bar, say, show_messages, step_line
+from grpo.core import Problem
 from grpo.data.grading import Grader
 from grpo.data.order import draw, fingerprint
 from grpo.data.sources import load_problems, problems_from_rows
@@ -16,7 +18,6 @@ from grpo.diagnosis import diagnose
 from grpo.errors import UserError
 from grpo.hardware import tune_process
 from grpo.learning.learner import Learner
-from grpo.learning.packing import Example
 from grpo.learning.scorer import Scores
 from grpo.lifeline import together
 from grpo.machine import Machine
@@ -30,13 +31,14 @@ from grpo.revision.finish import Finisher
 from grpo.revision.reviser import Reviser
 from grpo.rewards.reflection import MEASURED_ON
 from grpo.rewards.terms import Rewards
-from grpo.rollouts import grade_groups, open_chat, sample_groups
+from grpo.rollouts import Feed, grade_groups, open_chat, sample_groups
 from grpo.run import Run, open_run
 from grpo.run_folder import RunFolder
 from grpo.run_plan import plan_run, refusal
 from grpo.sampling.engines import Engines, open_engines
 from grpo.step import Stepper
 from grpo.tracking import tracker
+from grpo.trees.packing import Example
 
 logger = logging.getLogger(__name__)
 
@@ -109,22 +111,34 @@ class GRPOTrainer:
             if run.finished:
                 return run.folder.model
             say(f"{self.summary()}\n{plan}")
+            if config.rollout.max_lag > plan.engines[0].lag:
+                lacking = "rollout.overlap" if config.train.importance_cap else "importance weights"
+                say(f"Sampling waits for each update: rollout.max_lag needs {lacking}.")
             tune_process(ranks.device, ranks.local_count)
-            learner = Learner(
-                config.model,
-                config.train,
-                plan.learner,
-                ranks,
-                temperature=config.rollout.temperature,
-                reference=config.train.kl_coef > 0,
-                seed=config.seed,
-            )
-            run.adopt(learner)
+            learner = cache(partial(self._learner, run, plan))
             if run.start.step < self.steps or self.evaluator:
-                with self._stepper(run, plan, learner) as stepper:
+                policy, trip = plan.engines[0], run.watchdog.trip
+                with (
+                    open_engines(policy, self.chat.end_ids, ranks, trip, learner) as engines,
+                    self._stepper(run, plan, learner(), engines) as stepper,
+                ):
                     self._take_steps(run, stepper)
-            with run.export(learner, self.chat.tokenizer):
+            with run.export(learner(), self.chat.tokenizer):
                 return run.folder.model
+
+    def _learner(self, run: Run, plan: MemoryPlan) -> Learner:
+        config = self.config
+        learner = Learner(
+            config.model,
+            config.train,
+            plan.learner,
+            self.ranks,
+            temperature=config.rollout.temperature,
+            reference=config.train.kl_coef > 0,
+            seed=config.seed,
+        )
+        run.adopt(learner)
+        return learner
 
     def summary(self) -> str:
         config, rollout = self.config, self.config.rollout
@@ -145,12 +159,11 @@ class GRPOTrainer:
         return plan
 
     @contextmanager
-    def _stepper(self, run: Run, plan: MemoryPlan, learner: Learner) -> Iterator[Stepper]:
+    def _stepper(
+        self, run: Run, plan: MemoryPlan, learner: Learner, engines: Engines
+    ) -> Iterator[Stepper]:
         config, chat, ranks, (policy, *second) = self.config, self.chat, self.ranks, plan.engines
         with ExitStack() as stack:
-            engines = stack.enter_context(
-                open_engines(policy, chat.end_ids, ranks, run.watchdog.trip)
-            )
             grader, reviser = stack.enter_context(Grader()), None
             if run.start.step:
                 engines.load_weights(learner.changed_weights(), version=run.start.step)
@@ -169,7 +182,7 @@ class GRPOTrainer:
             yield Stepper(
                 config=config,
                 steps=self.steps,
-                problems=self.problems,
+                feed=Feed(engines, chat, self._problem_at, config.rollout, config.seed),
                 chat=chat,
                 ranks=ranks,
                 engines=engines,
@@ -178,7 +191,13 @@ class GRPOTrainer:
                 rewards=self.rewards,
                 learner=learner,
                 position=run.start,
+                lag=policy.lag,
+                streams=plan.streams,
             )
+
+    def _problem_at(self, place: int) -> Problem:
+        seed = self.config.seed if self.config.data.shuffle else None
+        return draw(self.problems, place, 1, seed)[0]
 
     def _measure_rewards(self, run: Run, engines: Engines, grader: Grader) -> None:
         """On the starting model, once: a resume takes the values from the run folder."""

@@ -10,13 +10,13 @@ from grpo.data.settings import DataSettings
 from grpo.data.sources import load_problems
 from grpo.hardware import tune_process
 from grpo.learning.learner import Learner
-from grpo.learning.packing import Demonstration
 from grpo.learning.settings import LearnerSettings
 from grpo.machine import Machine
 from grpo.memory import plan_memory
 from grpo.ranks import Ranks
 from grpo.rollouts import open_chat
 from grpo.supervised import imitate
+from grpo.trees.packing import Demonstration
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING = LearnerSettings(lr=2e-4, schedule="linear", warmup_ratio=0.1)

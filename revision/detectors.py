@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from grpo.core import Problem
 from grpo.data.prompts import ChatFormat
 from grpo.data.settings import DataSettings
-from grpo.learning.packing import Demonstration
 from grpo.learning.scorer import Scores
 from grpo.models import weights_digest
 from grpo.placement import Wanted
@@ -21,6 +20,7 @@ from grpo.revision.settings import DistillSettings, RevisionSettings
 from grpo.rollouts import open_chat
 from grpo.sampling.engines import open_engines
 from grpo.shapes import is_published, shape_of
+from grpo.trees.packing import Demonstration
 
 
 def wanted_engines(
@@ -36,7 +36,8 @@ def wanted_engines(
     else:
         context = window_of(settings.model) + 1
     context = min(context, shape_of(settings.model).max_position_embeddings)
-    return [Wanted(settings.model, settings, context, traces, 1, trained=False)]
+    reads = settings.detector == "model"
+    return [Wanted(settings.model, settings, context, traces, 1, trained=False, only_reads=reads)]
 
 
 def check_detector(settings: RevisionSettings) -> None:

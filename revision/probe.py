@@ -9,11 +9,11 @@ import numpy as np
 
 from grpo.core import TokenIds
 from grpo.data.prompts import ChatFormat
-from grpo.learning.packing import Demonstration
 from grpo.learning.scorer import Scores
 from grpo.revision.chunks import Trace
 from grpo.revision.detector import Detection, unknown
 from grpo.revision.finish import seam
+from grpo.trees.packing import Demonstration
 
 # The learner computes a shared prefix once, but is handed each probe's ids in full.
 _IDS_AT_ONCE = 2**25

@@ -20,8 +20,13 @@ class Reviser:
     finisher: Finisher
     run_seed: int
 
-    def __call__(self, groups: Sequence[Group], drawn: int, counts: Counter[str]) -> list[Group]:
-        """Each group with its right and shorter revisions. What to log is added to `counts`."""
+    def __call__(
+        self, groups: Sequence[Group], in_run: Sequence[int], counts: Counter[str]
+    ) -> list[Group]:
+        """Each group with its right and shorter revisions. What to log is added to `counts`.
+
+        `in_run` gives each group's place among the run's problems, from which its seeds follow.
+        """
         places = [(g, r) for g, group in enumerate(groups) for r in range(len(group.rollouts))]
         chunker = Chunker(self.finisher.chat, self.settings)
         traces = [chunker(groups[g].problem, groups[g].rollouts[r]) for g, r in places]
@@ -32,7 +37,7 @@ class Reviser:
                 trace.rollout,
                 kept,
                 longest=len(trace.rollout.response_ids),
-                seed=seed_of(self.run_seed, drawn + g, stream=1 + r),
+                seed=seed_of(self.run_seed, in_run[g], stream=1 + r),
             )
             for (g, r), trace, detection in zip(places, traces, detections, strict=True)
             if (kept := cut(trace.stops, detection.probabilities, self.settings))

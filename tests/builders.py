@@ -13,6 +13,7 @@ from grpo.machine import Machine
 from grpo.memory import plan_memory
 from grpo.placement import Wanted
 from grpo.ranks import Ranks
+from grpo.rewards import needs_entropy
 from grpo.sampling.settings import EngineSettings
 
 CONTEXT = 512
@@ -70,6 +71,11 @@ def config(model, folder, *more):
 def untied(group):
     """A random model gets everything wrong, and tied rewards give no gradient."""
     return [sum(r.response_ids) % 101 / 101 for r in group.rollouts]
+
+
+@needs_entropy
+def calm(group):
+    return [-rollout.entropy.mean() for rollout in group.rollouts]
 
 
 def write_lines(path, rows):

@@ -3,6 +3,8 @@
 import numpy as np
 import plain
 
+from grpo.ranks import Ranks
+from grpo.sampling.engines import Engines
 from grpo.sampling.protocol import Request
 
 END_IDS = frozenset(range(4))
@@ -14,8 +16,7 @@ REQUESTS = [
 
 
 def sample(sampler, requests=REQUESTS, temperature=1.0, top_p=1.0):
-    finished = dict(sampler.sample(requests, temperature, top_p))
-    return [finished[index] for index in range(len(requests))]
+    return Engines(sampler, Ranks(), 1).sample(requests, temperature, top_p)
 
 
 def ids(groups):

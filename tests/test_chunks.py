@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from thinkers import traces_of
 
 from grpo.data.settings import DataSettings
-from grpo.learning.packing import pack
 from grpo.plans import TRAINING_SLACK
 from grpo.revision.cuts import cut
 from grpo.revision.settings import RevisionSettings
 from grpo.rollouts import open_chat
+from grpo.trees.packing import pack
 
 
 @pytest.fixture(scope="module")

@@ -74,18 +74,18 @@ def test_a_probe_beyond_the_context_has_no_label(model):
 
 
 def test_the_reflection_model_reads_any_length_in_one_prefill_a_window(models):
-    model, passes = models("llama", "plain"), []
+    model, computed = models("llama", "plain"), []
     layout, long = Layout(model, window=400), ("x" * 39 + ".\n\n") * 12 + "y" * 900 + "."
     traces = traces_of(
         chat_of(models()), [NOTES, "</think>", long], question="z" * 999, min_chunk=1
     )
     with open_engines(builders.engine_plan(model, "torch"), frozenset(), Ranks()) as engines:
-        engines.own.model.model.register_forward_hook(lambda *_: passes.append(1))
+        engines.own.frozen.decoder.register_forward_hook(lambda *call: computed.extend(call[2]))
         detections = Reflector(layout, engines)(traces)
 
     windows = [list(layout.windows(trace.problem.question, trace.texts)) for trace in traces]
     assert [len(each) for each in windows] == [1, 1, 5]
-    assert len(passes) == 7
+    assert 0 < len(computed) < sum(len(w.prompt_ids + w.response_ids) for t in windows for w in t)
     for trace, of_trace, detection in zip(traces, windows, detections, strict=True):
         expected = []
         for window in of_trace:

@@ -25,7 +25,7 @@ def test_logprobs_on_cuda_are_those_of_plain_transformers(model):
 
 def test_a_prompt_is_prefilled_once_and_an_ended_response_costs_nothing(model):
     sampler, computed = open_sampler(model), []
-    sampler.model.model.embed_tokens.register_forward_hook(
+    sampler.frozen.model.model.embed_tokens.register_forward_hook(
         lambda _, inputs, __: computed.append(inputs[0].numel())
     )
     responses = [response for group in ids(sample(sampler)) for response in group]
@@ -48,12 +48,12 @@ def test_a_small_cache_is_respected_seldom_moved_and_changes_no_sample(
     assert all(rows == 1 or rows * capacity <= cache_tokens for rows, capacity in sizes)
 
 
-def test_stragglers_do_not_hold_up_the_queue_and_change_no_sample(model, monkeypatch):
+def test_long_responses_do_not_hold_up_the_queue_and_change_no_sample(model, monkeypatch):
     requests = [Request((9, seed), samples=8, max_tokens=300, seed=seed) for seed in range(8)]
     expected = ids(sample(open_sampler(model), requests))
     monkeypatch.setattr(embedded, "MAX_ROWS", 16)
     sampler, passes = open_sampler(model), []
-    sampler.model.model.register_forward_hook(lambda *_: passes.append(1))
+    sampler.frozen.model.model.register_forward_hook(lambda *_: passes.append(1))
     assert ids(sample(sampler, requests)) == expected
     whole_waves = sum(max(map(len, expected[i] + expected[i + 1])) for i in (0, 2, 4, 6))
     assert len(passes) < whole_waves
@@ -69,12 +69,12 @@ def test_a_wide_nucleus_is_drawn_from_whole():
 def test_merging_an_adapter_again_and_again_does_not_drift(model):
     plan = builders.engine_plan(model, "torch", {"rank": 4})
     sampler = EmbeddedSampler(replace(plan, dtype=torch.bfloat16), END_IDS, torch.device("cpu"))
-    start = {name: tensor.clone() for name, tensor in sampler.model.state_dict().items()}
+    start = {name: tensor.clone() for name, tensor in sampler.frozen.model.state_dict().items()}
     adapter = dict(builders.learner(model, lora={"rank": 4}).changed_weights())
     for version in range(100):
         sampler.load_weights({n: torch.randn_like(x) for n, x in adapter.items()}.items(), version)
     sampler.load_weights(adapter.items(), 100)  # a new adapter adds nothing
-    torch.testing.assert_close(sampler.model.state_dict(), start, rtol=0, atol=0)
+    torch.testing.assert_close(sampler.frozen.model.state_dict(), start, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

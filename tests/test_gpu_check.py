@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from grpo.learning import attention, optimizer
+from grpo.learning import optimizer
 from grpo.sampling.embedded import EmbeddedSampler
+from grpo.trees import attention
 
 ROOT = Path(__file__).parents[1]
 
@@ -67,8 +68,8 @@ def test_a_sampler_that_ignores_new_weights_fails(run, monkeypatch):
 
 
 def test_attention_that_is_one_token_off_fails(run, monkeypatch):
-    attend = attention._attend_block
-    monkeypatch.setattr(attention, "_attend_block", lambda q, k, v: attend(q, k, v.roll(1, 1)))
+    weigh = attention._probabilities
+    monkeypatch.setattr(attention, "_probabilities", lambda q, k: weigh(q, k).roll(1, -1))
     status, lines = run("learner")
     assert (status, lines[0][:25]) == ("FAIL", "Failed: log-probabilities")
 

@@ -12,13 +12,15 @@ from updates import accumulate, random_groups
 
 from grpo.config import TrainSettings
 from grpo.errors import UserError
-from grpo.learning import attention, head
+from grpo.learning import head
 from grpo.models import SUPPORTED_TYPES, load_architecture
+from grpo.trees import attention
 
 
 @pytest.fixture(autouse=True)
 def _many_blocks_and_slices(monkeypatch):
     monkeypatch.setattr(attention, "QUERY_BLOCK", 7)
+    monkeypatch.setattr(attention, "KEPT_KEYS", 20)
     monkeypatch.setitem(head.LOGITS_AT_ONCE, "cpu", 1)
 
 

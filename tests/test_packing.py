@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from grpo.learning import attention
-from grpo.learning.packing import pack
+from grpo.trees import attention
+from grpo.trees.packing import pack
 
 CPU = torch.device("cpu")
 _tokens = st.lists(st.integers(0, 2), min_size=1, max_size=8)  # few words, so much is shared

@@ -1,6 +1,7 @@
 """What every sampler must do. `make test-engines` runs it on real vLLM engines too."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import builders
@@ -102,12 +103,50 @@ def test_reading_gives_the_wanted_logprobs_whatever_was_sampled_before(sampler, 
         np.testing.assert_allclose(logprobs, expected[np.array(reading.positions) - 1], atol=5e-4)
 
 
-def test_a_batch_left_unfinished_does_not_leak_into_the_next(sampler):
-    expected = ids(sample(sampler))
-    others = [Request((7,), samples=2, max_tokens=1 + 9 * seed, seed=seed) for seed in range(9)]
-    next(sampler.sample(others, 1.0))
-    assert ids(sample(sampler)) == expected
+def collect_all(sampler, tickets):
+    finished = {}
+    while waiting := set(tickets) - finished.keys():
+        finished |= sampler.collect(waiting)
+    return [finished[ticket] for ticket in tickets]
+
+
+def test_queued_requests_outlast_other_calls_at_another_temperature(sampler, wide_models):
+    expected = ids(sample(sampler, REQUESTS, 0.7, 0.9))
+    tickets = sampler.submit(REQUESTS, 0.7, 0.9)
+    sample(sampler, [Request((7,), samples=2, max_tokens=3, seed=9)], 0.7)
+    assert_scored_as_by(plain.load(wide_models()), sample(sampler))
+    groups = collect_all(sampler, tickets)
+    assert ids(groups) == expected
+    assert_scored_as_by(plain.load(wide_models()), groups, 0.7)
     assert sample(sampler, []) == []
+
+
+def test_an_urgent_request_passes_a_long_queue(sampler):
+    queue = [Request((9, seed), samples=8, max_tokens=60, seed=seed) for seed in range(100)]
+    tickets = sampler.submit(queue, 1.0, 1.0)
+    sample(sampler, [Request((7,), samples=1, max_tokens=2, seed=0)])
+    done = sampler.collect(tickets, patience=0)
+    assert len(done) < 50
+    collect_all(sampler, set(tickets) - done.keys())
+
+
+@pytest.mark.parametrize("lora", [None, LORA])
+def test_weights_may_change_while_requests_are_in_flight(engine, wide_models, tmp_path, lora):
+    plan = replace(builders.engine_plan(wide_models(), engine, lora), sleeps=False, lag=1)
+    learner = trained(wide_models(), tmp_path, lora)
+    endless = Request(REQUESTS[1].prompt_ids, samples=2, max_tokens=200, seed=5)
+    with open_sampler(plan, frozenset(), Ranks()) as sampler:
+        sampler.load_weights(builders.learner(wide_models(), lora=lora).changed_weights(), 1)
+        tickets = sampler.submit([endless], 1.0, 1.0)
+        sample(sampler, [replace(endless, max_tokens=2)])
+        sampler.load_weights(learner.changed_weights(), 2)
+        # One has the same long prompt, whose old keys are still in use.
+        assert_scored_as_by(plain.load(tmp_path), sample(sampler))
+        (group,) = collect_all(sampler, tickets)
+    for each in group:
+        assert (each.version, len(each.token_ids)) == (1, 200)
+        old = plain.scores(plain.load(wide_models()), endless.prompt_ids, each.token_ids[:2])[0]
+        np.testing.assert_allclose(each.logprobs[:2], old.detach(), atol=5e-4)
 
 
 @pytest.mark.parametrize(

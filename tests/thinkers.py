@@ -12,13 +12,13 @@ from grpo.core import Problem
 from grpo.data.grading import Grader
 from grpo.data.settings import DataSettings
 from grpo.jobs.traces import as_if_sampled
-from grpo.learning.packing import Demonstration
 from grpo.ranks import Ranks
 from grpo.revision.chunks import Chunker
 from grpo.revision.finish import CLOSING
 from grpo.revision.settings import RevisionSettings
 from grpo.rollouts import grade_groups, open_chat
 from grpo.supervised import imitate
+from grpo.trees.packing import Demonstration
 
 # The model knows only that the answer is 7, so the last problem is never solved.
 PROBLEMS = [{"question": f"Q{n}", "answer": 7 if n < 5 else 8} for n in range(6)]
@@ -94,4 +94,5 @@ def distil(thinker, folder):
 def training(thinker, folder, *more):
     """Overrides for the REA recipes."""
     own = ["train.lora=null", "train.lr=1e-4", "revision.engine=torch", write_problems(folder)]
+    own += ["rollout.max_lag=0"]
     return builders.overrides(thinker, folder / "run", *OVERRIDES, *own, *more)

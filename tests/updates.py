@@ -1,12 +1,12 @@
 """Random batches, and the learner's update on them."""
 
 import random
-from functools import partial
 
 import builders
 import numpy as np
 import plain
 import tiny
+import torch
 
 from grpo import objective
 
@@ -33,7 +33,25 @@ def random_groups(seed, model, temperature=1.0):
     return groups
 
 
-def accumulate(learner, groups, settings):
+def accumulate(learner, groups, settings, scale=1):
     update = [(builders.group(*(r for r, _ in g)), np.array([a for _, a in g])) for g in groups]
-    samples = objective.weigh(update, settings, max_tokens=64)
-    return learner.accumulate(samples, partial(objective.loss, settings=settings))
+    samples = [each for pair in update for each in objective.weigh(*pair, settings, max_tokens=64)]
+    denominator = objective.denominator([group for group, _ in update], settings) / scale
+    return learner.accumulate(samples, lambda *pair: objective.loss(*pair, settings) / denominator)
+
+
+def plain_gradient(policy, reference, rows, settings, reward):
+    """Of logged rollouts in groups of two, weighed against the reference as their sampler."""
+    groups = []
+    for pair in zip(rows[::2], rows[1::2], strict=True):
+        ids = [(row["prompt_ids"], row["response_ids"]) for row in pair]
+        scores = [plain.scores(reference, *each) for each in ids]
+        rollouts = [
+            builders.rollout(*each, sampler_logprobs=s.detach().numpy(), old_entropy=h.numpy())
+            for each, (s, h) in zip(ids, scores, strict=True)
+        ]
+        rewards = torch.tensor(reward(builders.group(*rollouts)))
+        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
+        groups.append(list(zip(rollouts, advantages, strict=True)))
+    plain.grpo_loss(policy, reference, groups, settings).backward()
+    return {name: parameter.grad for name, parameter in policy.named_parameters()}

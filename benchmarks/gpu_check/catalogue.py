@@ -27,7 +27,7 @@ class Check:
 
 
 CHECKS = {
-    "attention": Check("learning.attention", ("CUDA with bf16",)),
+    "attention": Check("trees.attention", ("CUDA with bf16",)),
     "learner": Check("learning.learner"),
     "speed": Check("cost.speed"),
     "memory": Check("cost.memory", ("CUDA",)),

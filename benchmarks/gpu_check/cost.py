@@ -6,6 +6,7 @@ import torch
 
 from benchmarks.gpu_check.bench import Bench, Response, require
 from benchmarks.gpu_check.yardstick import loss
+from benchmarks.matrix_rate import matrix_rate
 from grpo.footprint import Footprint
 from grpo.learning.learner import Learner
 from grpo.machine import GB
@@ -14,7 +15,8 @@ from grpo.models import head_size
 
 def speed(bench: Bench) -> Iterator[str]:
     """The policy's forward and backward passes. Recomputing takes time, and counts as no work."""
-    rate, learner = _matrix_rate(bench), bench.learner(bench.plan())
+    rate = matrix_rate(bench.ranks.device, torch.bfloat16, 256 if bench.small else 8192)
+    learner = bench.learner(bench.plan())
     yield f"a large bf16 matrix product runs at {rate / 1e12:.3g} TFLOP/s"
     for length in (bench.longest // 4, bench.longest // 2, bench.longest):
         _accumulate(learner, bench.responses(length))  # to warm up
@@ -49,16 +51,6 @@ def memory(bench: Bench) -> Iterator[str]:
 
 def _accumulate(learner: Learner, responses: Sequence[Response]) -> None:
     learner.accumulate(responses, lambda each, scores: loss(each, scores.logprobs))
-
-
-def _matrix_rate(bench: Bench) -> float:
-    size, repeats = 256 if bench.small else 8192, 50
-    matrix = torch.randn(size, size, device=bench.ranks.device, dtype=torch.bfloat16)
-    product = matrix @ matrix
-    _, seconds = bench.timed(
-        lambda: [torch.mm(matrix, matrix, out=product) for _ in range(repeats)]
-    )
-    return repeats * 2 * size**3 / seconds
 
 
 def _operations_a_token(bench: Bench, length: int) -> int:

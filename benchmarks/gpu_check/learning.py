@@ -9,9 +9,9 @@ from torch import Tensor
 
 from benchmarks.gpu_check.bench import Bench
 from benchmarks.gpu_check.yardstick import distance, gradient_errors, judged, loss, plain
-from grpo.learning.attention import Attend, _BlockedAttention, flash_attention
-from grpo.learning.packing import pack
 from grpo.models import head_size
+from grpo.trees.attention import Attend, _BlockedAttention, flash_attention
+from grpo.trees.packing import pack
 
 
 def attention(bench: Bench) -> Iterator[str]:

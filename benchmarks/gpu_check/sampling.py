@@ -13,7 +13,8 @@ from grpo.learning.settings import LoraSettings
 from grpo.machine import GB
 from grpo.memory import MemoryPlan
 from grpo.placement import Wanted
-from grpo.sampling.engines import open_sampler
+from grpo.ranks import Ranks
+from grpo.sampling.engines import Engines, open_sampler
 from grpo.sampling.protocol import Completion, Request, Sampler
 from grpo.sampling.settings import EngineSettings
 
@@ -76,8 +77,8 @@ def _two_steps(bench: Bench, engine: EngineSettings, **train: Any) -> Iterator[s
 
 
 def _sample(sampler: Sampler, requests: Sequence[Request]) -> _Batch:
-    groups = sampler.sample(requests, TEMPERATURE)
-    return [(requests[index], completion) for index, group in groups for completion in group]
+    groups = Engines(sampler, Ranks(), 1).sample(requests, TEMPERATURE, 1.0)
+    return [(asked, each) for asked, group in zip(requests, groups, strict=True) for each in group]
 
 
 def _gap(learner: Learner, batch: _Batch) -> float:

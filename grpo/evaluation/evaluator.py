@@ -1,8 +1,8 @@
 """Sampling and grading the test sets, for `grpo eval` and for the trainer alike."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 from grpo.core import Problem
@@ -14,11 +14,13 @@ from grpo.evaluation.folder import EvalFolder
 from grpo.evaluation.outcomes import Figures, Outcomes, trace_rows
 from grpo.evaluation.sets import LoadedSet, load_sets
 from grpo.evaluation.settings import EvalSettings
-from grpo.journal import Journal, Row
+from grpo.journal import Journal, Progress, Row, Work
 from grpo.ranks import Ranks
-from grpo.rollouts import grade_groups, sample_groups
+from grpo.rollouts import Feed, grade_groups
 from grpo.sampling.engines import Engines
 from grpo.sampling.settings import RolloutSettings
+
+_WRITES_A_BATCH = 8
 
 
 class Evaluator:
@@ -58,11 +60,12 @@ class Evaluator:
         journals = [self._journal(folder, each) for each in self.sets]  # any refusal comes first
         results = {}
         for each, journal in zip(self.sets, journals, strict=True):
+            ahead = max(1, self.responses_at_once // each.samples)
             journal.fill(
                 each.problems,
                 len(each.problems),
-                nullcontext(partial(self._sample, each, engines, grader)),
-                batch=max(1, self.responses_at_once // each.samples),
+                self._sampling(each, engines, grader, ahead),
+                batch=math.ceil(ahead / _WRITES_A_BATCH),
                 rows_each=each.samples,
             )
             figures = None
@@ -76,29 +79,24 @@ class Evaluator:
         settings = {"problems": fingerprint(test.problems), "samples": test.samples}
         return Journal(folder.samples_of(test.name), settings, self.ranks)
 
-    def _sample(
-        self,
-        test: LoadedSet,
-        engines: Callable[[], Engines],
-        grader: Grader,
-        done: int,
-        problems: Sequence[Problem],
-        on_group: Callable[[int, int], None],
-    ) -> Iterator[Row]:
+    @contextmanager
+    def _sampling(
+        self, test: LoadedSet, engines: Callable[[], Engines], grader: Grader, ahead: int
+    ) -> Iterator[Work[Problem]]:
+        """A whole batch is queued behind the problems to write next, so the engines stay full."""
         sampling = RolloutSettings(
             group_size=test.samples,
             max_tokens=self.max_tokens,
             temperature=self.settings.temperature,
             top_p=self.settings.top_p,
         )
-        sampled = sample_groups(
-            engines(),
-            test.chat,
-            problems,
-            sampling,
-            run_seed=self.seed,
-            drawn=done,
-            on_group=on_group,
-        )
-        for group in grade_groups(grader, test.chat, sampled, self.ranks):
-            yield from trace_rows(group)
+        feed = Feed(engines(), test.chat, test.problems.__getitem__, sampling, self.seed)
+
+        def rows(done: int, problems: Sequence[Problem], on_group: Progress) -> Iterator[Row]:
+            places = range(done, done + len(problems))
+            queued = min(ahead, len(test.problems) - places.stop)
+            for wave in feed.waves(places, queued, on_group=on_group):
+                for group in grade_groups(grader, test.chat, [*wave.values()], self.ranks):
+                    yield from trace_rows(group)
+
+        yield rows

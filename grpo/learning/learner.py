@@ -1,7 +1,8 @@
 """The policy under training. It scores tokens and follows the gradient of any loss on them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from itertools import groupby, islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,13 +12,13 @@ from torch import Tensor
 from grpo.learning.lora import adapter_name, add_adapters, export_merged
 from grpo.learning.network import TreeNetwork
 from grpo.learning.optimizer import MasterOptimizer, Optimizer
-from grpo.learning.packing import Example, Tree, filler
 from grpo.learning.scorer import Scorer, Scores, by_example, frozen_network
 from grpo.learning.settings import LearnerSettings
 from grpo.learning.zero import ZeroOptimizer, shard_frozen
-from grpo.models import OWN_ATTENTION, load_model, no_progress_bars
+from grpo.models import load_model, no_progress_bars
 from grpo.plans import TRAINING_SLACK, LearnerPlan
 from grpo.ranks import Ranks
+from grpo.trees.packing import Example, Tree, count_nodes, filler
 
 E = TypeVar("E", bound=Example)
 
@@ -37,7 +38,7 @@ class Learner(Scorer):
         """With `reference`, a loss also gets the starting model's log-probabilities."""
         self.name = model
         # Weights that will be trained load as they were saved, to become the fp32 masters.
-        self.model = load_model(model, plan.dtype if settings.lora else "auto", OWN_ATTENTION)
+        self.model = load_model(model, plan.dtype if settings.lora else "auto")
         self.adapted = add_adapters(self.model, settings.lora, seed) if settings.lora else None
         network = TreeNetwork(self.model, plan, temperature)
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -56,19 +57,28 @@ class Learner(Scorer):
         self, examples: Sequence[E], loss: Callable[[E, Scores], Tensor]
     ) -> tuple[float, list[Scores]]:
         """Add the gradient of the sum of the examples' losses. Returns that sum and the scores."""
-        total, scored = 0.0, []
-        for tree in (
-            self._pack(examples, TRAINING_SLACK) if examples else [filler(self.ranks.device)]
-        ):
-            reference = self._reference_logprobs(tree)
-            columns = [*self.network(tree=tree), *reference]
-            members = by_example(examples, (tree.members, columns))
-            losses = [loss(examples[index], scores) for index, scores in members.items()]
-            tree_loss = torch.stack(losses).sum() if losses else 0 * columns[0].sum()
-            self.optimizer.backward(tree_loss)
-            total += tree_loss.item()
-            scored.append((tree.members, [column.detach().cpu() for column in columns]))
-        return sum(self.ranks.gather(total)), self._of_all_ranks(examples, scored)
+        trees = self._pack(examples, TRAINING_SLACK) if examples else [filler(self.ranks.device)]
+        return self._accumulate(
+            examples, trees, lambda held: [loss(examples[i], scores) for i, scores in held.items()]
+        )
+
+    def accumulate_bundles(
+        self, bundles: Sequence[Sequence[Example]], loss: Callable[[int, list[Scores]], Tensor]
+    ) -> tuple[float, list[list[Scores]]]:
+        """The same for a loss that needs a bundle's index and all its scores at once."""
+        examples = [example for bundle in bundles for example in bundle]
+        numbers = [number for number, bundle in enumerate(bundles) for _ in bundle]
+
+        def losses(held: dict[int, Scores]) -> list[Tensor]:
+            whole = groupby(sorted(held), key=numbers.__getitem__)
+            return [loss(number, [held[index] for index in own]) for number, own in whole]
+
+        total, scores = self._accumulate(examples, self._pack(examples, 1, numbers), losses)
+        remaining = iter(scores)
+        return total, [list(islice(remaining, len(bundle))) for bundle in bundles]
+
+    def holds_at_once(self, examples: Sequence[Example]) -> bool:
+        return count_nodes(examples) <= self.plan.micro_batch_tokens
 
     def changed_weights(self) -> Iterator[tuple[str, Tensor]]:
         """What a sampler that began with the same model needs. Each lasts until the next."""
@@ -94,6 +104,24 @@ class Learner(Scorer):
         for network in {self.network, self.reference}:
             if network and hasattr(network, "destroy"):
                 network.destroy()
+
+    def _accumulate(
+        self,
+        examples: Sequence[Example],
+        trees: Iterable[Tree],
+        losses_of: Callable[[dict[int, Scores]], list[Tensor]],
+    ) -> tuple[float, list[Scores]]:
+        totals, scored = [], []
+        for tree in trees:
+            reference = self._reference_logprobs(tree)
+            columns = [*self.network(tree=tree), *reference]
+            losses = losses_of(by_example(examples, (tree.members, columns)))
+            tree_loss = torch.stack(losses).sum() if losses else 0 * columns[0].sum()
+            self.optimizer.backward(tree_loss)
+            totals.append(tree_loss.detach())
+            scored.append((tree.members, [column.detach() for column in columns]))
+        total = sum(self.ranks.gather(sum(map(float, totals))))
+        return total, self._of_all_ranks(examples, scored)
 
     @torch.no_grad()
     def _reference_logprobs(self, tree: Tree) -> list[Tensor]:

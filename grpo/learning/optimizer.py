@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from grpo.fusion import add_wider
 from grpo.learning.network import TreeNetwork
 from grpo.learning.settings import LearnerSettings
 from grpo.ranks import Ranks
@@ -28,8 +29,8 @@ class Optimizer(Protocol):
     def backward(self, loss: Tensor) -> None:
         """Add a loss's gradient to the sum over all micro-batches of all ranks."""
 
-    def step(self, learning_rate: float) -> float:
-        """Apply and clear the gradient. Returns its norm before clipping."""
+    def step(self, learning_rate: float, denominator: float = 1) -> float:
+        """Divide, apply and clear the gradient. Returns its norm before clipping."""
 
     def working_weights(self) -> Named:
         """The trained weights as the network computes with them, each whole in its turn."""
@@ -79,12 +80,12 @@ class MasterOptimizer:
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def step(self, learning_rate: float) -> float:
-        norm = nn.utils.get_total_norm(self.gradients.values())
+    def step(self, learning_rate: float, denominator: float = 1) -> float:
+        norm = nn.utils.get_total_norm(self.gradients.values()) / denominator
         if not norm.isfinite():
             raise FloatingPointError(NOT_FINITE)
-        if self.max_norm is not None and norm > self.max_norm:
-            nn.utils.clip_grads_with_norm_(self.masters.values(), self.max_norm, norm)
+        clip = min(1, self.max_norm / (float(norm) + 1e-6)) if self.max_norm else 1
+        torch._foreach_mul_(list(self.gradients.values()), clip / denominator)
         self.adam.param_groups[0]["lr"] = learning_rate
         self.adam.step()
         self.adam.zero_grad(set_to_none=False)
@@ -111,5 +112,5 @@ class MasterOptimizer:
 
 def _collect(total: Tensor, parameter: Tensor) -> None:
     assert parameter.grad is not None
-    total += parameter.grad
+    add_wider(total, parameter.grad)
     parameter.grad = None

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from grpo.learning.network import TreeNetwork
-from grpo.learning.packing import Example, Tree, pack
-from grpo.models import OWN_ATTENTION, load_model
+from grpo.models import load_model
 from grpo.plans import SCORING_SLACK, LearnerPlan
 from grpo.ranks import Ranks
+from grpo.trees.packing import Example, Tree, pack
 
 Scored = tuple[list[int], list[Tensor]]  # a tree's members, and each column over its targets
 
@@ -34,16 +34,20 @@ class Scorer:
     def score(self, examples: Sequence[Example]) -> list[Scores]:
         """Score responses under the current weights. The result is on the CPU."""
         scored = [
-            (tree.members, [column.cpu() for column in self.network(tree=tree)])
+            (tree.members, list(self.network(tree=tree)))
             for tree in self._pack(examples, SCORING_SLACK)
         ]
         return self._of_all_ranks(examples, scored)
 
-    def _pack(self, examples: Sequence[Example], slack: float) -> Iterator[Tree]:
+    def _pack(
+        self, examples: Sequence[Example], slack: float, bundles: Sequence[int] | None = None
+    ) -> Iterator[Tree]:
         ranks, budget = self.ranks, self.plan.micro_batch_tokens
-        return pack(examples, budget, ranks.device, ranks.index, ranks.count, slack)
+        return pack(examples, budget, ranks.device, ranks.index, ranks.count, slack, bundles)
 
     def _of_all_ranks(self, examples: Sequence[Example], own: list[Scored]) -> list[Scores]:
+        """Only now does the host wait for the device."""
+        own = [(members, [column.cpu() for column in columns]) for members, columns in own]
         scores: dict[int, Scores] = {}
         for trees in self.ranks.gather(own):
             for scored in trees:
@@ -53,7 +57,7 @@ class Scorer:
 
 def frozen_network(model: str, plan: LearnerPlan, temperature: float) -> TreeNetwork:
     """On the CPU."""
-    loaded = load_model(model, plan.dtype, OWN_ATTENTION).requires_grad_(False)
+    loaded = load_model(model, plan.dtype).requires_grad_(False)
     return TreeNetwork(loaded, plan, temperature)
 
 

@@ -13,10 +13,10 @@ from torch.nn.functional import pad
 
 from grpo.learning.network import TreeNetwork
 from grpo.learning.optimizer import MOMENTS, NOT_FINITE, Named, Read, adamw
-from grpo.learning.packing import filler
 from grpo.learning.settings import LearnerSettings
 from grpo.plans import ZERO_BUCKET
 from grpo.ranks import Ranks
+from grpo.trees.packing import filler
 
 
 class ZeroOptimizer:
@@ -47,9 +47,12 @@ class ZeroOptimizer:
     def backward(self, loss: Tensor) -> None:
         self.engine.backward(loss * self.ranks.count, scale_wrt_gas=False)  # it takes their mean
 
-    def step(self, learning_rate: float) -> float:
+    def step(self, learning_rate: float, denominator: float = 1) -> float:
         self.adam.param_groups[0]["lr"] = learning_rate
+        # It divides by the loss scale before it clips, as if each loss had been scaled up.
+        self.engine.optimizer.override_loss_scale(float(denominator))
         self.engine.step()
+        self.engine.optimizer.custom_loss_scaler = False
         if not self.engine.was_step_applied():
             raise FloatingPointError(NOT_FINITE)
         return float(self.engine.get_global_grad_norm())

@@ -1,6 +1,6 @@
 """One model's engines on all the ranks, used as one."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 
@@ -10,8 +10,18 @@ from grpo.core import PerToken
 from grpo.plans import EnginePlan
 from grpo.ranks import Ranks
 from grpo.sampling.embedded import EmbeddedSampler
-from grpo.sampling.protocol import Completion, Reading, Request, Sampler
+from grpo.sampling.protocol import Completion, Finished, Reading, Request, Sampler
 from grpo.sampling.vllm_sampler import VLLMSampler
+
+Ticket = int | None  # None for a request that another rank has
+Progress = Callable[[int, int], None]
+"""Hears how many of its requests this rank has finished, and of how many."""
+
+_ROLL_CALL_SECONDS = 0.1
+
+
+def ignore(done: int, total: int) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -23,23 +33,46 @@ class Engines:
     stride: int
     """One rank in so many has engines."""
 
-    def sample(
+    def submit(
         self,
-        requests: Sequence[Request],
+        requests: Mapping[int, Request],
         temperature: float,
         top_p: float,
-        on_group: Callable[[int, int], None] = lambda done, total: None,
+        urgent: bool = False,
+    ) -> dict[int, int]:
+        """Deal them out by their numbers. Returns the tickets of this rank's share."""
+        workers = self.ranks.count // self.stride
+        own = [n for n in requests if n % workers * self.stride == self.ranks.index]
+        tickets = self.own.submit([requests[n] for n in own], temperature, top_p, urgent)
+        return dict(zip(own, tickets, strict=True))
+
+    def collect(
+        self, tickets: Mapping[int, Ticket], tokens: int | None = None, on_group: Progress = ignore
+    ) -> Finished:
+        """Wait until all are finished, or those that are hold so many `tokens`."""
+        own = {ticket: number for number, ticket in tickets.items() if ticket is not None}
+        total, size = len(own), 0
+        patience = _ROLL_CALL_SECONDS if tokens and self.ranks.count > 1 else None
+        finished: Finished = {}
+        while len(finished) < len(tickets) and not (tokens and size >= tokens):
+            some: Finished = {}
+            while own:
+                some |= {own.pop(t): each for t, each in self.own.collect(own, patience).items()}
+                on_group(total - len(own), total)
+                if tokens:
+                    break
+            for share in self.ranks.gather(some):
+                finished |= share
+                size += sum(len(each.token_ids) for group in share.values() for each in group)
+        return finished
+
+    def sample(
+        self, requests: Sequence[Request], temperature: float, top_p: float
     ) -> list[list[Completion]]:
-        """`on_group` hears how far this rank is with its share."""
-
-        def work(share: Sequence[Request]) -> list[list[Completion]]:
-            finished: dict[int, list[Completion]] = {}
-            for index, completions in self.own.sample(share, temperature, top_p) if share else ():
-                finished[index] = completions
-                on_group(len(finished), len(share))
-            return [finished[index] for index in range(len(share))]
-
-        return self.ranks.spread(work, requests, self.stride)
+        """Ahead of any that are queued."""
+        tickets = self.submit(dict(enumerate(requests)), temperature, top_p, urgent=True)
+        finished = self.collect({number: tickets.get(number) for number in range(len(requests))})
+        return [finished[number] for number in range(len(requests))]
 
     def read(self, readings: Sequence[Reading]) -> list[PerToken]:
         return self.ranks.spread(self.own.read, readings, self.stride)
@@ -50,6 +83,9 @@ class Engines:
     def sleep(self) -> None:
         self.own.sleep()
 
+    def in_background(self) -> AbstractContextManager:
+        return self.own.in_background()
+
 
 @contextmanager
 def open_engines(
@@ -57,8 +93,10 @@ def open_engines(
     end_ids: frozenset[int],
     ranks: Ranks,
     on_death: Callable[[str], None] = lambda cause: None,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> Iterator[Engines]:
-    with open_sampler(plan, end_ids, ranks, on_death) as own:
+    """`meanwhile` runs while the engines' processes start, before they take any device's memory."""
+    with open_sampler(plan, end_ids, ranks, on_death, meanwhile) as own:
         yield Engines(own, ranks, ranks.local_count if plan.gpus else 1)
 
 
@@ -67,11 +105,13 @@ def open_sampler(
     end_ids: frozenset[int],
     ranks: Ranks,
     on_death: Callable[[str], None] = lambda cause: None,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> AbstractContextManager[Sampler]:
     """This rank's part. A node's first rank drives all the engines that have their own GPUs."""
     if plan.kind == "torch":
+        meanwhile()
         return closing(EmbeddedSampler(plan, end_ids, ranks.device))
     gpus = (plan.gpus if ranks.local_index == 0 else ()) if plan.gpus else (ranks.local_index,)
     size = plan.tensor_parallel
     engines = [gpus[first : first + size] for first in range(0, len(gpus), size)]
-    return closing(VLLMSampler(plan, end_ids, ranks.device, engines, on_death))
+    return closing(VLLMSampler(plan, end_ids, ranks.device, engines, on_death, meanwhile))

@@ -1,12 +1,17 @@
 """What the trainer asks of any engine."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import count
+from typing import TypeVar
 
 import torch
 
 from grpo.core import PerToken, TokenIds
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +31,7 @@ class Completion:
     """At the sampling temperature and before top-p, which is how the learner takes them."""
     truncated: bool
     version: int
-    """Of the weights that sampled it: 0 for the model as it was opened."""
+    """Of the oldest weights that may have sampled a part of it: 0 for the model as opened."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,20 +41,73 @@ class Reading:
     """Of the tokens whose log-probabilities are wanted. The first token has none."""
 
 
-class Sampler(Protocol):
-    def sample(
-        self, requests: Sequence[Request], temperature: float, top_p: float = 1.0
-    ) -> Iterator[tuple[int, list[Completion]]]:
-        """Yield each request's index and completions as soon as its last one ends."""
+Finished = dict[int, list[Completion]]
+"""Each request's completions, by a number that stands for it."""
 
+
+class Sampler(ABC):
+    """Requests stay in it, through other calls and new weights, until they are collected."""
+
+    def __init__(self) -> None:
+        self._tickets = count()
+        self._temperature = 1.0
+        self._unfinished: set[int] = set()
+        self._finished: Finished = {}
+
+    def submit(
+        self, requests: Sequence[Request], temperature: float, top_p: float, urgent: bool = False
+    ) -> list[int]:
+        """Queue them, at the front if `urgent`. Returns a ticket for each."""
+        self._use_temperature(temperature)
+        if numbered := self._number(requests):
+            self._start(numbered, top_p, urgent)
+        return list(numbered)
+
+    def collect(self, tickets: Collection[int], patience: float | None = None) -> Finished:
+        """Those that are finished. It waits for one, or for about `patience` seconds."""
+        self._advance(0)
+        while tickets and self._finished.keys().isdisjoint(tickets):
+            self._advance(patience)
+            if patience is not None:
+                break
+        return {each: self._finished.pop(each) for each in tickets if each in self._finished}
+
+    @abstractmethod
     def read(self, readings: Sequence[Reading]) -> list[PerToken]:
         """The wanted log-probabilities, at temperature 1, from one prefill of each sequence."""
 
+    @abstractmethod
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]], version: int) -> None:
         """Replace the model's weights, or its adapter's, taking one tensor at a time."""
 
-    def sleep(self) -> None:
-        """Leave a shared device's memory to others, until the next call."""
+    def sleep(self) -> None:  # noqa: B027
+        """Leave a shared device's memory to others until the next call, if the plan says so."""
 
-    def close(self) -> None:
+    def in_background(self) -> AbstractContextManager:
+        """Around other heavy work, during which it goes on with its requests if it can."""
+        return nullcontext()
+
+    def close(self) -> None:  # noqa: B027
         """End whatever was started."""
+
+    @abstractmethod
+    def _start(self, requests: Mapping[int, Request], top_p: float, urgent: bool) -> None: ...
+
+    @abstractmethod
+    def _advance(self, patience: float | None) -> None:
+        """Work or wait for a while, and pass what finishes to `_finish`. At 0 it only looks."""
+
+    def _number(self, work: Sequence[T]) -> dict[int, T]:
+        numbered = {next(self._tickets): each for each in work}
+        self._unfinished.update(numbered)
+        return numbered
+
+    def _finish(self, ticket: int, completions: list[Completion]) -> None:
+        self._unfinished.remove(ticket)
+        self._finished[ticket] = completions
+
+    def _use_temperature(self, temperature: float) -> None:
+        """An engine has one at a time, so the requests at another finish first."""
+        while temperature != self._temperature and self._unfinished:
+            self._advance(None)
+        self._temperature = temperature

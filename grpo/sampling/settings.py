@@ -44,3 +44,7 @@ class RolloutSettings(EngineSettings):
     """Sample from the likeliest tokens that hold this much probability."""
     refill_rounds: NonNegativeInt = 0
     """Drop groups whose rewards tie, and sample new problems in their place this many times."""
+    overlap: Literal["auto"] | bool = "auto"
+    """Keep the sampler in memory while the learner works: true, false, or `auto` where it pays."""
+    max_lag: NonNegativeInt = 0
+    """Sample up to this many steps ahead of training. It needs overlap and importance weights."""

@@ -4,12 +4,13 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from safetensors.torch import save
 from torch import Tensor
 from vllm import LLM, SamplingParams
@@ -17,18 +18,28 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
 from grpo.core import PerToken, TokenIds
+from grpo.hardware import tune_process
 from grpo.plans import VLLM_ADAPTER_RANKS, EnginePlan
 from grpo.processes import die_with_parent
 from grpo.sampling.bucket import Bucket
 from grpo.sampling.protocol import Completion, Reading, Request
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_set_threads = torch.set_num_threads  # before vLLM replaces it
+
+
+@dataclass(frozen=True)
+class _Running:
+    result: Callable[[Any], Any]
+    """Reads vLLM's output."""
+    adapter: LoRARequest | None
 
 
 class Engine:
     def __init__(self, plan: EnginePlan, end_ids: frozenset[int], device_type: str) -> None:
         self.plan, self.end_ids = plan, end_ids
-        self.can_sleep = device_type == "cuda" and not plan.gpus
+        self.can_sleep = device_type == "cuda" and plan.sleeps
+        tune_process(torch.device(device_type))
         self.llm = LLM(**options(plan, device_type))
         self.core = self.llm.llm_engine
         self.core.collective_rpc("grpo_prepare")
@@ -36,16 +47,21 @@ class Engine:
         for store in Path(tempfile.gettempdir()).glob("vllm_dist_*"):
             for segment in Path("/dev/shm").glob(f"{store.name}*"):
                 segment.unlink()
-        self.version = 0
+        self.version, self.commits, self.loading = 0, 0, False
         self.asleep: set[str] = set()
-        self.running: dict[str, Callable[[Any], Any]] = {}  # each with what reads its output
+        self.running: dict[str, _Running] = {}
         self.groups: dict[int, list[Any]] = {}
-        self.adapter: LoRARequest | None = None
+        self.adapters: list[LoRARequest] = []  # the newest last
         self.adapter_weights: dict[str, Tensor] = {}
 
     def start(
-        self, requests: Sequence[tuple[int, Request]], temperature: float, top_p: float
+        self,
+        requests: Sequence[tuple[int, Request]],
+        temperature: float,
+        top_p: float,
+        urgent: bool,
     ) -> None:
+        result = partial(self._completion, self.version)
         self.core.collective_rpc("grpo_set_temperature", args=(temperature,))
         for index, request in requests:
             self.groups[index] = [None] * request.samples
@@ -63,7 +79,7 @@ class Engine:
                     detokenize=False,
                     output_kind=RequestOutputKind.FINAL_ONLY,
                 )
-                self._add(f"{index}/{sample}", request.prompt_ids, parameters, self._completion)
+                self._add(f"{index}/{sample}", request.prompt_ids, parameters, result, urgent)
 
     def start_reading(self, readings: Sequence[tuple[int, Reading]]) -> None:
         self.core.collective_rpc("grpo_set_temperature", args=(1.0,))
@@ -76,17 +92,21 @@ class Engine:
             self._add(f"{index}/0", reading.token_ids, parameters, partial(_logprobs_of, reading))
 
     def is_busy(self) -> bool:
-        return bool(self.running)
+        return bool(self.running) and not self.loading
+
+    def use_threads(self, count: int) -> None:
+        _set_threads(count)
 
     def step(self) -> Iterator[tuple[int, list[Any]]]:
         """Decode one token of each response, and yield the groups that are now whole."""
         for output in self.core.step():
             index, sample = map(int, output.request_id.split("/"))
-            self.groups[index][sample] = self.running.pop(output.request_id)(output)
+            self.groups[index][sample] = self.running.pop(output.request_id).result(output)
             if all(result is not None for result in self.groups[index]):
                 yield index, self.groups.pop(index)
 
     def load(self, bucket: Bucket) -> None:
+        self.loading = True
         if self.plan.adapter:
             self.adapter_weights |= {name: x.clone() for name, x in bucket.tensors().items()}
         else:
@@ -95,34 +115,31 @@ class Engine:
     def commit(self, version: int) -> None:
         if self.adapter_weights:
             self._swap_adapter()
-        if not self.core.reset_prefix_cache():
-            raise RuntimeError("vLLM kept its prefix cache, which holds the old weights' keys")
-        self.version = version
+        self.version, self.commits, self.loading = version, self.commits + 1, False
 
     def sleep(self) -> None:
-        self._abandon_requests()
         if self.can_sleep and "weights" not in self.asleep:
             # Level 1 parks the weights in host memory, so that waking can never lose them.
             self.core.sleep(level=1)
             self.asleep = {"weights", "kv_cache"}
 
     def wake(self, parts: Sequence[str]) -> None:
-        self._abandon_requests()
         if waking := self.asleep.intersection(parts):
             self.core.wake_up(sorted(waking))
             self.asleep -= waking
 
-    def _add(self, name: str, ids: TokenIds, parameters: Any, result: Callable[[Any], Any]) -> None:
-        prompt = {"prompt_token_ids": list(ids)}
-        self.core.add_request(name, prompt, parameters, lora_request=self.adapter)
-        self.running[name] = result
+    def _add(
+        self, name: str, ids: TokenIds, parameters: Any, result: Callable, urgent: bool = True
+    ) -> None:
+        # Running requests forbid a reset of the prefix cache. The salt hides old weights' keys.
+        prompt = {"prompt_token_ids": list(ids), "cache_salt": f"weights {self.commits}"}
+        adapter = self.adapters[-1] if self.adapters else None
+        self.core.add_request(
+            name, prompt, parameters, lora_request=adapter, priority=0 if urgent else 1
+        )
+        self.running[name] = _Running(result, adapter)
 
-    def _abandon_requests(self) -> None:
-        if self.running:
-            self.core.abort_request(list(self.running))
-        self.running, self.groups = {}, {}
-
-    def _completion(self, finished: Any) -> Completion:
+    def _completion(self, version: int, finished: Any) -> Completion:
         (output,) = finished.outputs
         ids = tuple(output.token_ids)
         logprobs = np.fromiter(output.logprobs.logprobs, np.float32)
@@ -130,16 +147,18 @@ class Engine:
             raise RuntimeError(f"vLLM gave an incomplete response ({output.finish_reason})")
         if not np.isfinite(logprobs).all():
             raise FloatingPointError("the model's logits are not finite")
-        return Completion(ids, logprobs, ids[-1] not in self.end_ids, self.version)
+        return Completion(ids, logprobs, ids[-1] not in self.end_ids, version)
 
     def _swap_adapter(self) -> None:
         """vLLM reads an adapter from a folder, once. This one only points to memory."""
         assert self.plan.adapter
         rank, alpha = astuple(self.plan.adapter)
         targets = sorted({name.split(".")[-3] for name in self.adapter_weights})
-        number = self.adapter.lora_int_id + 1 if self.adapter else 1
-        if self.adapter:
-            self.core.remove_lora(self.adapter.lora_int_id)
+        number = self.commits + 1
+        in_use = {each.adapter.lora_int_id for each in self.running.values() if each.adapter}
+        for unused in [each for each in self.adapters if each.lora_int_id not in in_use]:
+            self.core.remove_lora(unused.lora_int_id)
+            self.adapters.remove(unused)
         with tempfile.TemporaryDirectory() as folder, open(os.memfd_create("lora"), "wb") as memory:
             memory.write(save(self.adapter_weights))
             memory.flush()
@@ -147,8 +166,8 @@ class Engine:
             Path(folder, "adapter_model.safetensors").symlink_to(source)
             config = {"r": rank, "lora_alpha": alpha, "target_modules": targets}
             Path(folder, "adapter_config.json").write_text(json.dumps(config))
-            self.adapter = LoRARequest(f"policy-{number}", number, folder)
-            self.core.add_lora(self.adapter)
+            self.adapters.append(LoRARequest(f"policy-{number}", number, folder))
+            self.core.add_lora(self.adapters[-1])
         self.adapter_weights = {}
 
 
@@ -169,15 +188,16 @@ def options(plan: EnginePlan, device_type: str) -> dict[str, Any]:
         "kv_cache_memory_bytes": plan.cache_bytes,
         "gpu_memory_utilization": plan.share,
         "enable_prefix_caching": True,
+        "scheduling_policy": "priority",
         "tensor_parallel_size": plan.tensor_parallel,
         "worker_extension_cls": f"{__name__}.{WorkerExtension.__name__}",
     }
     if plan.adapter:
         room = min(rank for rank in VLLM_ADAPTER_RANKS if rank >= plan.adapter.rank)
-        chosen |= {"enable_lora": True, "max_lora_rank": room}
+        chosen |= {"enable_lora": True, "max_lora_rank": room, "max_loras": 1 + plan.lag}
     if device_type == "cpu":  # where seeded requests crash in a chunked prefill
         return chosen | {"enforce_eager": True, "enable_chunked_prefill": False}
-    return chosen | {"enable_sleep_mode": not plan.gpus}
+    return chosen | {"enable_sleep_mode": plan.sleeps}
 
 
 class WorkerExtension:

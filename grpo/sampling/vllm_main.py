@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import active_children
 from multiprocessing.connection import Connection, wait
 
@@ -15,17 +16,19 @@ def serve(trainer: Connection) -> None:
     _, arguments = trainer.recv()
     engine = Engine(*arguments)
     workers = {worker.sentinel: worker.name for worker in active_children()}
+    # A trainer that is busy learning reads nothing, and a full socket would stop the decoding.
+    outbox = ThreadPoolExecutor(1)
     trainer.send(None)
     while True:
         while engine.is_busy() and not trainer.poll():
             for finished in engine.step():
-                trainer.send(finished)
+                outbox.submit(trainer.send, finished)
         ready = wait([trainer, *workers])
         if dead := [name for sentinel, name in workers.items() if sentinel in ready]:
             raise RuntimeError(f"the engine's process {dead[0]} has died")
         method, arguments = trainer.recv()
         getattr(engine, method)(*arguments)
-        trainer.send(None)
+        outbox.submit(trainer.send, None)
 
 
 if __name__ == "__main__":

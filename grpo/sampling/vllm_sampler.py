@@ -8,8 +8,8 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 from threading import Thread
@@ -23,7 +23,7 @@ from grpo.errors import RunError
 from grpo.plans import EnginePlan
 from grpo.processes import import_path, python_module
 from grpo.sampling.bucket import SharedMemory
-from grpo.sampling.protocol import Completion, Reading, Request
+from grpo.sampling.protocol import Completion, Reading, Request, Sampler
 
 _LOG_LINES = 25
 # An engine is no rank of the run. The allocator's expandable segments would break its sleep.
@@ -48,7 +48,7 @@ _FIXED = {
 }
 
 
-class VLLMSampler:
+class VLLMSampler(Sampler):
     """Deals requests out to its engines. With none, it only walks through the weights it is sent.
 
     The engines end with the thread that started them. `on_death` hears at once, from another
@@ -62,24 +62,29 @@ class VLLMSampler:
         device: torch.device,
         gpus_of_engines: Sequence[Sequence[int]],
         on_death: Callable[[str], None] = lambda cause: None,
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> None:
-        torch.cuda.empty_cache()
-        self._memory = SharedMemory()
-        self._engines = [_Process(plan.model, gpus, device, on_death) for gpus in gpus_of_engines]
+        super().__init__()
+        self._memory, self._sleeps = SharedMemory(), plan.sleeps
+        self._shares_cores = device.type == "cpu" and not plan.gpus
+        self._engines = [
+            _Process(plan.model, gpus, device, self._finish, on_death) for gpus in gpus_of_engines
+        ]
         try:
+            meanwhile()
+            torch.cuda.empty_cache()
             self._call("open", plan, end_ids, device.type)
         except BaseException:
             self.close()
             raise
 
-    def sample(
-        self, requests: Sequence[Request], temperature: float, top_p: float = 1.0
-    ) -> Iterator[tuple[int, list[Completion]]]:
-        return self._run("start", requests, temperature, top_p)
-
     def read(self, readings: Sequence[Reading]) -> list[PerToken]:
-        finished = dict(self._run("start_reading", readings))
-        return [finished[index][0] for index in range(len(readings))]
+        self._use_temperature(1.0)
+        numbered, results = self._number(readings), {}
+        self._deal("start_reading", numbered)
+        while waiting := numbered.keys() - results.keys():
+            results |= self.collect(waiting)
+        return [cast(PerToken, results[ticket][0]) for ticket in numbered]
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         if not self._engines:
@@ -92,28 +97,48 @@ class VLLMSampler:
         self._call("commit", version)
 
     def sleep(self) -> None:
-        self._call("sleep")
+        if self._sleeps:
+            self._call("sleep")
+
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """On a CPU each side takes half the threads. With more, they would wait for each other."""
+        threads = torch.get_num_threads()
+        if not (self._shares_cores and self._unfinished and threads > 1):
+            yield
+            return
+        self._call("use_threads", threads // 2)
+        torch.set_num_threads(threads - threads // 2)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+        self._call("use_threads", threads)
 
     def close(self) -> None:
         for engine in self._engines:
             engine.stop()
         self._memory.close()
 
-    def _run(self, method: str, work: Sequence[Any], *arguments: Any) -> Iterator[tuple[int, Any]]:
+    def _start(self, requests: Mapping[int, Request], top_p: float, urgent: bool) -> None:
+        self._deal("start", requests, self._temperature, top_p, urgent)
+
+    def _advance(self, patience: float | None) -> None:
+        while ready := cast(list[_Process], wait(cast(Any, self._engines), patience)):
+            for engine in ready:
+                engine.receive()
+            patience = 0
+
+    def _deal(self, method: str, work: Mapping[int, Any], *arguments: Any) -> None:
         self._wake("weights", "kv_cache")
-        numbered = list(enumerate(work))
         for place, engine in enumerate(self._engines):
-            engine.send(method, numbered[place :: len(self._engines)], *arguments)
-        unfinished = len(work)
-        while unfinished:
-            for engine in cast(list[_Process], wait(cast(Any, self._engines))):
-                if finished := engine.receive():
-                    unfinished -= 1
-                    yield finished
+            share = [pair for pair in work.items() if pair[0] % len(self._engines) == place]
+            engine.send(method, share, *arguments)
 
     def _wake(self, *parts: str) -> None:
-        torch.cuda.empty_cache()  # what the learner has freed is still held by this process
-        self._call("wake", parts)
+        if self._sleeps:
+            torch.cuda.empty_cache()  # what the learner has freed is still held by this process
+            self._call("wake", parts)
 
     def _call(self, method: str, *arguments: Any) -> None:
         for engine in self._engines:
@@ -126,8 +151,14 @@ class _Process:
     """It answers each command with None, and between answers sends the groups that finish."""
 
     def __init__(
-        self, model: str, gpus: Sequence[int], device: torch.device, on_death: Callable[[str], None]
+        self,
+        model: str,
+        gpus: Sequence[int],
+        device: torch.device,
+        on_finish: Callable[[int, list[Completion]], None],
+        on_death: Callable[[str], None],
     ) -> None:
+        self._on_finish = on_finish
         self._name = f"the vLLM engine of {model}"
         if rank := os.environ.get("RANK"):
             self._name += f" on rank {rank}"
@@ -155,17 +186,19 @@ class _Process:
         with suppress(OSError):  # the answer will be missed
             self._connection.send((method, arguments))
 
-    def receive(self) -> Any:
+    def receive(self) -> None:
         try:
             message = self._connection.recv()
         except (EOFError, OSError):
             raise RunError(self._cause_of_death()) from None
-        self._unanswered -= message is None
-        return message
+        if message is None:
+            self._unanswered -= 1
+        else:
+            self._on_finish(*message)
 
     def wait_until_done(self) -> None:
         while self._unanswered:
-            self.receive()  # any group is from a batch that its reader left unfinished
+            self.receive()
 
     def stop(self) -> None:
         self._stopped = True

@@ -30,11 +30,11 @@ def open_learner(case, ranks):
 def update(learner, case, seed):
     groups = batch(case, seed)
     scores = learner.score([rollout for group in groups for rollout, _ in group])
-    loss, _ = accumulate(learner, groups, OBJECTIVE)
+    loss, _ = accumulate(learner, groups, OBJECTIVE, scale=4)
     return {
         "scores": [s.logprobs for s in scores],
-        "loss": loss,
-        "norm": learner.optimizer.step(0.01),
+        "loss": loss / 4,
+        "norm": learner.optimizer.step(0.01, denominator=4),
     }
 
 

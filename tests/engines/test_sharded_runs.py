@@ -11,7 +11,9 @@ import thinkers
 import torch
 from builders import json_lines
 from launching import train_arguments
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
+from updates import plain_gradient
 
 from grpo.cli import main
 
@@ -99,6 +101,25 @@ def test_ranks_share_an_engine_that_has_its_own_devices(wide_models, tmp_path):
     placed = ["rollout.engine=vllm", "rollout.gpus=[2, 3]", "rollout.tensor_parallel=2"]
     launching.run(*train_arguments(wide_models(), tmp_path, *placed, "rollout.prompts_per_step=1"))
     assert_engines_follow_the_learner(json_lines(tmp_path, "metrics.jsonl"))
+
+
+def test_learning_while_vllm_decodes_gives_the_plain_gradient(wide_models, tmp_path):
+    uneven = ["rollout.max_tokens=200", "rollout.prompts_per_step=6", "rollout.group_size=2"]
+    own = [*uneven, "rollout.engine=vllm", "train.steps=1", "train.loss_mean=batch"]
+    own += ["rewards={'builders:calm': {}}", "train.adam_betas=[0, 0.9]"]
+    own += ["train.max_grad_norm=null", "train.micro_batch_tokens=330", "data.instruction="]
+    problems = builders.write_lines(tmp_path / "sums.jsonl", builders.PROBLEMS)
+    arguments = train_arguments(wide_models(), tmp_path / "run", *own, f"data.source={problems}")
+    assert "takes groups as they finish" in launching.run(*arguments).stderr
+
+    settings = builders.config(wide_models(), tmp_path, "train.loss_mean=batch").train
+    policy, reference = plain.load(wide_models()), plain.load(wide_models())
+    rows = json_lines(tmp_path, "run/rollouts/*")
+    expected = plain_gradient(policy, reference, rows, settings, builders.calm)
+    files = map(load_file, tmp_path.glob("run/checkpoints/*/*.safetensors"))
+    state = {key: tensor for file in files for key, tensor in file.items()}
+    found = {name: state[f"exp_avg/{name}"] for name in expected}  # with beta 0, the gradient
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-4)
 
 
 def test_a_script_may_train_again_and_gets_its_memory_back(model, tmp_path):

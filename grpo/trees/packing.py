@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import count, groupby, repeat
 from typing import Protocol
 
 import numpy as np
@@ -64,6 +65,7 @@ class _Entry:
     index: int
     inputs: NDArray  # all but the last token, which predicts nothing
     shared: int  # how many of them the entry before has too
+    bundle: int | None
 
 
 def pack(
@@ -73,19 +75,15 @@ def pack(
     rank: int = 0,
     ranks: int = 1,
     slack: float = 1.0,
+    bundles: Sequence[int] | None = None,
 ) -> Iterator[Tree]:
     """One rank's trees, of at most `budget` nodes. A longer sequence gets a tree to itself.
 
     Those that are mostly the same as it join it, while the tree is at most `slack` times as large.
+    If `bundles` gives each example a number, those with the same number stay together instead.
     Sharded ranks move in step, so each gets as many trees, and a round's are alike in size.
     """
-    prompt = cache(_as_bytes)
-    inputs = [(prompt(e.prompt_ids) + _as_bytes(e.response_ids))[: -_ID.itemsize] for e in examples]
-    entries: list[_Entry] = []
-    for index in sorted(range(len(examples)), key=inputs.__getitem__):
-        tokens = np.frombuffer(inputs[index], _ID)
-        shared = _common_prefix(entries[-1].inputs, tokens) if entries else 0
-        entries.append(_Entry(index, tokens, shared))
+    entries = _sorted_entries(examples, bundles)
     trees = _split(entries, budget, slack)
     rounds = math.ceil(len(trees) / ranks)
     if ranks > 1:
@@ -104,6 +102,22 @@ def filler(device: torch.device) -> Tree:
     """One node that belongs to no example, for a rank that must keep in step with the others."""
     zero = torch.zeros(1, dtype=torch.int64, device=device)
     return Tree([], [Branch(slice(0, 1), zero)], zero, zero, zero, zero, zero)
+
+
+def count_nodes(examples: Sequence[Example]) -> int:
+    """Of the one tree that would hold them all."""
+    return _nodes(_sorted_entries(examples, None))
+
+
+def _sorted_entries(examples: Sequence[Example], bundles: Sequence[int] | None) -> list[_Entry]:
+    prompt = cache(_as_bytes)
+    inputs = [(prompt(e.prompt_ids) + _as_bytes(e.response_ids))[: -_ID.itemsize] for e in examples]
+    entries: list[_Entry] = []
+    for bundle, spelled, index in sorted(zip(bundles or repeat(None), inputs, count())):
+        tokens = np.frombuffer(spelled, _ID)
+        shared = _common_prefix(entries[-1].inputs, tokens) if entries else 0
+        entries.append(_Entry(index, tokens, shared, bundle))
+    return entries
 
 
 def _as_bytes(ids: TokenIds) -> bytes:
@@ -125,6 +139,8 @@ def _split(entries: Sequence[_Entry], budget: int, slack: float) -> list[list[_E
 
 def _families(entries: Sequence[_Entry], budget: int, slack: float) -> list[list[_Entry]]:
     """Runs of entries that share half their tokens, and would cost much more in separate trees."""
+    if entries and entries[0].bundle is not None:
+        return [list(same) for _, same in groupby(entries, key=lambda entry: entry.bundle)]
     families: list[list[_Entry]] = []
     nodes = longest = previous = 0
     for entry in entries:

@@ -5,6 +5,7 @@ is aligned at the bottom right. No mask ever spans the batch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -13,10 +14,10 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from grpo.hardware import has_native_bf16
-from grpo.learning.packing import Branch
-from grpo.models import LayerAttention
+from grpo.trees.packing import Branch
 
-QUERY_BLOCK = 256
+QUERY_BLOCK = 128
+KEPT_KEYS = 512  # a block that sees more computes its probabilities again in the backward pass
 KEYS_AT_ONCE = 2**16
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -29,11 +30,6 @@ def tree_attention(branches: Sequence[Branch], dtype: torch.dtype) -> Attend:
     if device.type == "cuda" and dtype == torch.bfloat16 and has_native_bf16(device):
         return flash_attention(branches)
     return lambda query, key, value: _BlockedAttention.apply(query, key, value, branches)
-
-
-def in_layers(attend: Attend) -> LayerAttention:
-    """`attend` in the layout of a model's layers, to which a tree is a batch of one."""
-    return lambda layer, *inputs: attend(*(x[0].transpose(0, 1) for x in inputs))[None]
 
 
 def flash_attention(branches: Sequence[Branch]) -> Attend:
@@ -78,46 +74,49 @@ def _flash_call(branches: Sequence[Branch]) -> Attend:
 class _BlockedAttention(torch.autograd.Function):
     """Plain matrix products on a block of queries at a time, for any device.
 
-    The backward pass computes each block again, so memory is linear in the length. In bf16 this
-    is faster than torch's fused CPU kernel.
+    Memory is linear in the length. In bf16 this is faster than torch's fused CPU kernel.
     """
 
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, branches: Sequence[Branch]
     ) -> Tensor:
-        ctx.save_for_backward(query, key, value)
-        ctx.branches = branches
-        query, pairs = _by_key_head(query, key), _pairs(key, value)
-        output = torch.empty_like(query)
+        query, pairs = _by_key_head(query * query.shape[-1] ** -0.5, key), _pairs(key, value)
+        output, kept = torch.empty_like(query), []
         for branch in branches:
             on_path = pairs.index_select(2, branch.path)
             for nodes, visible in _blocks(branch):
-                output[:, nodes] = _attend_block(query[:, nodes], *on_path[:, :, :visible])
+                keys, values = on_path[:, :, :visible]
+                probabilities = _probabilities(query[:, nodes], keys)
+                output[:, nodes].flatten(1, 2).copy_(probabilities @ values)
+                if visible <= KEPT_KEYS and any(ctx.needs_input_grad):
+                    kept.append(probabilities)
+        ctx.save_for_backward(query, pairs, *kept)
+        ctx.branches = branches
         return _by_node(output)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        query, key, value = (saved.detach() for saved in ctx.saved_tensors)
-        query, pairs = _by_key_head(query, key), _pairs(key, value)
-        output_grad = _by_key_head(output_grad, key)
+        query, pairs, *kept = ctx.saved_tensors
+        output_grad = _by_key_head(output_grad, pairs[0].transpose(0, 1))
         query_grad = torch.empty_like(query)
         pairs_grad = torch.zeros_like(pairs, dtype=torch.float32)
         for branch in ctx.branches:
             on_path = pairs.index_select(2, branch.path)
             on_path_grad = torch.zeros_like(on_path, dtype=torch.float32)
             for nodes, visible in _blocks(branch):
-                block = (query[:, nodes], *on_path[:, :, :visible])
-                inputs = [tensor.detach().requires_grad_() for tensor in block]
-                with torch.enable_grad():
-                    output = _attend_block(*inputs)
-                grads = torch.autograd.grad(output, inputs, output_grad[:, nodes])
-                query_grad[:, nodes] = grads[0]
-                on_path_grad[0, :, :visible] += grads[1]
-                on_path_grad[1, :, :visible] += grads[2]
+                keys, values = on_path[:, :, :visible]
+                block, grad = query[:, nodes], output_grad[:, nodes].flatten(1, 2)
+                probabilities = kept.pop(0) if visible <= KEPT_KEYS else _probabilities(block, keys)
+                scores_grad = torch._softmax_backward_data(
+                    grad @ values.mT, probabilities, -1, query.dtype
+                )
+                query_grad[:, nodes].flatten(1, 2).copy_(scores_grad @ keys)
+                on_path_grad[0, :, :visible] += scores_grad.mT @ block.flatten(1, 2)
+                on_path_grad[1, :, :visible] += probabilities.mT @ grad
             pairs_grad.index_add_(2, branch.path, on_path_grad)
-        key_grad, value_grad = pairs_grad.to(key.dtype).transpose(1, 2)
-        return _by_node(query_grad), key_grad, value_grad, None
+        key_grad, value_grad = pairs_grad.to(query.dtype).transpose(1, 2)
+        return _by_node(query_grad) * query.shape[-1] ** -0.5, key_grad, value_grad, None
 
 
 def _blocks(branch: Branch) -> Iterator[tuple[slice, int]]:
@@ -128,12 +127,18 @@ def _blocks(branch: Branch) -> Iterator[tuple[slice, int]]:
         yield slice(start, stop), len(branch.path) - (end - stop)
 
 
-def _attend_block(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    _, nodes, group, size = query.shape
-    scores = (query * size**-0.5).flatten(1, 2) @ key.mT
-    future = query.new_full((nodes, nodes), -torch.inf).triu_(1).repeat_interleave(group, dim=0)
-    scores.detach()[:, :, -nodes:] += future  # a constant, which autograd need not see
-    return (scores.softmax(-1) @ value).view_as(query)
+def _probabilities(query: Tensor, keys: Tensor) -> Tensor:
+    _, nodes, group, _ = query.shape
+    scores = query.flatten(1, 2) @ keys.mT
+    future = _future(QUERY_BLOCK, group, query.dtype, query.device)
+    scores[:, :, -nodes:] += future[: nodes * group, :nodes]
+    return scores.softmax(-1)
+
+
+@cache
+def _future(nodes: int, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    mask = torch.full((nodes, nodes), -torch.inf, dtype=dtype, device=device).triu_(1)
+    return mask.repeat_interleave(group, dim=0)
 
 
 def _by_key_head(query: Tensor, key: Tensor) -> Tensor:

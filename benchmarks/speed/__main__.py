@@ -1,0 +1,120 @@
+"""Sampled tokens trained on per second of the whole step, for Concise GRPO and for TRL."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks.speed.search import search
+from benchmarks.speed.worker import Figures, measure
+from benchmarks.speed.workloads import GPU_MODEL, SMALL_MODEL, Job
+from grpo.machine import Machine
+from grpo.ranks import Ranks
+from grpo.repro.rea import rea_stages
+from grpo.repro.stages import run_stages
+
+# What --search finds on the hardware of docs/speed.md.
+TRL_SHORT = {"micro_batch": 4, "attention": "eager"}
+TRL_LONG = {"micro_batch": 1, "attention": "eager"}
+_PHASES = ("sample", "revise", "score")
+
+
+def workloads(arguments: argparse.Namespace, machine: Machine) -> Iterator[tuple[str, Job, dict]]:
+    """Each one's name, our job, and the jobs of ours that are set beside it."""
+    model = arguments.model or (GPU_MODEL if machine.gpus else SMALL_MODEL)
+    short = TRL_SHORT | arguments.trl
+    long = TRL_LONG | {"gradient_checkpointing": bool(machine.gpus)} | arguments.trl
+    reference = Job("our", model, steps=arguments.steps, trl=short)
+    yield "reference", reference, {}
+    yield "reference-vllm", replace(reference, engine="vllm"), {}
+
+    start, reflection = (arguments.demo / name / "model" for name in ("start", "reflection-model"))
+    demo = replace(reference, model=str(start), overrides=("data.source=demo",))
+    yield "demo-pear", demo, {}
+    demo = replace(demo, engine="vllm")
+    yield "demo-pear-vllm", demo, {"plain GRPO": replace(demo, method="grpo")}
+    revising = (*demo.overrides, f"revision.model={reflection}")
+    yield "demo-rea-vllm", replace(demo, method="rea", overrides=revising), {}
+
+    size = ("rollout.prompts_per_step=4", f"rollout.max_tokens={16384 if machine.gpus else 1536}")
+    uneven = replace(reference, engine="vllm", overrides=size, trl=long)
+    in_turn = replace(uneven, overrides=(*size, "rollout.overlap=false"))
+    lagging = replace(uneven, overrides=(*size, "rollout.max_lag=1"), steps=arguments.steps + 1)
+    yield "uneven-vllm", uneven, {"no overlap": in_turn, "lag 1": lagging}
+
+    if arguments.traces:
+        lengths = (4000, 16000) if machine.gpus else (1000, 1500)
+        alone = replace(reference, traces=arguments.traces, trace_tokens=lengths, trl=long)
+        yield "traces", alone, {}
+        yield "traces-revised", replace(alone, revisions=True), {}
+
+    other = "Qwen/Qwen3-4B" if machine.gpus else "HuggingFaceTB/SmolLM2-360M-Instruct"
+    size = ("rollout.prompts_per_step=2", "rollout.group_size=6", "rollout.max_tokens=200")
+    yield "untuned", replace(reference, model=other, overrides=("data.source=math500", *size)), {}
+
+
+def report(name: str, side: str, figures: Figures | None, theirs: Figures | None) -> None:
+    if not figures:
+        print(f"| {name} | {side} | failed |", flush=True)
+        return
+    tokens, seconds = figures["sampled_tokens"], figures["seconds"]
+    phases = [figures.get(f"seconds/{phase}", 0) for phase in _PHASES]
+    ratio = f"{tokens / seconds / _rate(theirs):.2f}" if theirs else ""
+    shares = [f"{figures['accuracy']:.0%} correct"] if figures.get("accuracy") else []
+    shares += [f"{figures['revised']:.0f} revised"] if "revised" in figures else []
+    cells = [name, side, f"{tokens / seconds:.0f}", ratio, f"{tokens:,.0f}"]
+    cells += [f"{each:.1f}" for each in (*phases, seconds - sum(phases), figures["peak"])]
+    cells += [f"{tokens / seconds / figures['limit']:.0%} of {figures['limit']:.0f}"]
+    print("|", " | ".join([*cells, ", ".join(shares)]), "|", flush=True)
+
+
+def _rate(figures: Figures) -> float:
+    return figures["sampled_tokens"] / figures["seconds"]
+
+
+def _make_demo_models(folder: Path) -> None:
+    """The first stages of the small REA-RL reproduction."""
+    if not (folder / "reflection-model" / "model").exists():
+        stages = rea_stages(folder, True, 0, None, [0.2], [])
+        last = next(place for place, stage in enumerate(stages) if stage.name == "distil")
+        run_stages({folder: stages[: last + 1]}, dry_run=False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("only", nargs="*", help="run only the workloads with these names")
+    parser.add_argument("--steps", type=int, default=1, help="timed steps")
+    parser.add_argument("--model", help="in place of SmolLM2-135M, or on a GPU of R1-Distill-1.5B")
+    parser.add_argument("--traces", help="JSON Lines of real responses, for the learner alone")
+    parser.add_argument("--demo", type=Path, default=Path("runs/repro-rea-small-seed0"))
+    parser.add_argument("--trl", type=json.loads, default={}, help="TRL's settings, as JSON")
+    parser.add_argument("--search", action="store_true", help="find TRL's settings, on --traces")
+    arguments, machine = parser.parse_args(), Machine.here(Ranks())
+    every = {name: jobs for name, *jobs in workloads(arguments, machine)}
+    if unknown := set(arguments.only) - every.keys():
+        parser.error(f"no workload {unknown.pop()}: choose from {', '.join(every)}")
+    if arguments.search:
+        if not arguments.traces:
+            parser.error("--search needs --traces")
+        search(every["reference"][0].model, arguments.traces)
+        return
+    chosen = {name: every[name] for name in arguments.only or every}
+    if any(name.startswith("demo") for name in chosen):
+        _make_demo_models(arguments.demo.resolve())
+
+    print(f"TRL {version('trl')}, on {machine.device_name} with {torch.get_num_threads()} threads")
+    columns = ("workload", "trainer", "tokens/s", "ratio", "tokens", *_PHASES, "the rest")
+    columns += ("peak GB", "of the limit", "responses")
+    print("\n|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    for name, (job, beside) in chosen.items():
+        theirs = measure(replace(job, side="trl"))
+        report(name, "TRL", theirs, None)
+        for side, each in {"**ours**": job, **{f"ours, {k}": j for k, j in beside.items()}}.items():
+            report(name, side, measure(each), theirs)
+
+
+main()

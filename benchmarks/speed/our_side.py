@@ -1,0 +1,62 @@
+"""Our steps, taken by the trainer that users run."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from benchmarks.speed.workloads import Job, shortened, untied, warming_up
+from grpo import Config, GRPOTrainer, objective
+from grpo.learning.learner import Learner
+from grpo.machine import Machine
+from grpo.memory import plan_memory
+from grpo.metrics import Metrics
+from grpo.ranks import Ranks
+from grpo.rollouts import open_chat
+from grpo.run import Run
+from grpo.step import Stepper
+
+
+class _Enough(Exception):
+    pass
+
+
+def steps(job: Job, config: Config, count: int) -> list[Metrics]:
+    if job.traces:
+        return list(_updates(job, config, count))
+    taken = []
+
+    class Stopping(GRPOTrainer):
+        """It stops in the middle of a long run, since a last step has less to do."""
+
+        def _take_steps(self, run: Run, stepper: Stepper) -> None:
+            for step in range(count):
+                stepper.feed.settings = config.rollout if step else warming_up(config.rollout)
+                started = time.perf_counter()
+                metrics, logs = stepper.step()
+                run.folder.record(metrics, **logs)
+                taken.append(metrics | {"seconds": time.perf_counter() - started})
+            raise _Enough
+
+    with suppress(_Enough):
+        Stopping(config, rewards=[untied]).train()
+    return taken
+
+
+def _updates(job: Job, config: Config, count: int) -> Iterator[Metrics]:
+    rollouts, alone = job.fixed_batch(open_chat(config.model, config.data)), Ranks()
+    context = max(len(each.prompt_ids + each.response_ids) for each in rollouts)
+    machine, train = Machine.here(alone), config.train
+    plan = plan_memory(machine, config.model, train, context=context, reference=True)
+    learner = Learner(config.model, train, plan.learner, alone, reference=True)
+    sampled = [len(each.response_ids) for each in rollouts if each.revised_from is None]
+    for step in range(count):
+        samples = [
+            objective.Sample(each, (-1) ** index, 1 / len(each.response_ids))
+            for index, each in enumerate(rollouts if step else shortened(rollouts))
+        ]
+        started = time.perf_counter()
+        learner.accumulate(samples, partial(objective.loss, settings=train))
+        norm = learner.optimizer.step(0.0)
+        seconds = time.perf_counter() - started
+        yield {"seconds": seconds, "grad_norm": norm, "sampled_tokens": sum(sampled)}

@@ -1,0 +1,82 @@
+"""What both sides are given: a config, a reward that never ties, and for some a fixed batch."""
+
+import zlib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.real_traces import read_traces, surest_revision
+from grpo import Config
+from grpo.core import Group, Rollout
+from grpo.data.prompts import ChatFormat
+from grpo.sampling.settings import RolloutSettings
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPU_MODEL = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
+
+# At a learning rate of 0 AdamW does the same work, and every step times the same policy.
+_ALWAYS = ("train.lr=0", "train.steps=1000", "data.shuffle=false")
+_SIZE = ("rollout.prompts_per_step=8", "rollout.group_size=4", "rollout.max_tokens=384")
+_METHODS = {
+    "grpo": ("rewards={}", "rewards.accuracy={}"),
+    "pear": (),
+    "rea": (
+        *("rewards={}", "rewards.accuracy={}", "rewards.length={}"),
+        *("rewards.reflection.threshold=0.014", "revision.min_chunk=8"),
+        "revision.finish_tokens=32",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """One process's work."""
+
+    side: str
+    model: str
+    method: str = "pear"
+    engine: str = "torch"
+    overrides: tuple[str, ...] = ()
+    traces: str | None = None
+    """A file whose responses take the place of sampling."""
+    trace_tokens: tuple[int, int] = (1000, 3000)
+    revisions: bool = False
+    """Whether each of those responses has a revision."""
+    steps: int = 1
+    trl: dict[str, Any] = field(default_factory=dict)
+
+    def config(self, folder: str) -> Config:
+        own = [f"model={self.model}", f"output_dir={folder}", f"rollout.engine={self.engine}"]
+        chosen = [*_ALWAYS, *_SIZE, *_METHODS[self.method], *own, *self.overrides]
+        return Config.load("pear.yaml", chosen)
+
+    def fixed_batch(self, chat: ChatFormat) -> list[Rollout]:
+        """The file's first four responses of the wanted length, each followed by its revision."""
+        assert self.traces
+        (least, most), rng = self.trace_tokens, np.random.default_rng(0)
+        rollouts: list[Rollout] = []
+        for trace in read_traces(Path(self.traces), chat):
+            original = replace(trace.rollout, sampler_logprobs=None)
+            revision = surest_revision(trace, chat, rng)
+            if revision and least <= len(original.response_ids) <= most:
+                rollouts += [original, replace(original, response_ids=revision, revised_from=0)]
+        if len(rollouts) < 8:
+            raise SystemExit(f"{self.traces} has too few responses of {least} to {most} tokens")
+        return rollouts[:8] if self.revisions else rollouts[:8:2]
+
+
+def warming_up(settings: RolloutSettings) -> RolloutSettings:
+    """A first step loads and compiles all that a long one would. With lag it fills the queue."""
+    return settings if settings.max_lag else settings.model_copy(update={"max_tokens": 32})
+
+
+def shortened(rollouts: list[Rollout]) -> list[Rollout]:
+    """The same for a fixed batch."""
+    return [replace(each, response_ids=each.response_ids[:200]) for each in rollouts]
+
+
+def untied(group: Group) -> list[float]:
+    """So that neither side can skip a group for want of signal."""
+    return [zlib.crc32(repr(r.response_ids).encode()) / 2**36 for r in group.rollouts]
