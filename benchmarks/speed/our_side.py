@@ -3,7 +3,10 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+
+import torch
 
 from benchmarks.speed.workloads import Job, shortened, untied, warming_up
 from grpo import Config, GRPOTrainer, objective
@@ -30,6 +33,8 @@ def steps(job: Job, config: Config, count: int) -> list[Metrics]:
         """It stops in the middle of a long run, since a last step has less to do."""
 
         def _take_steps(self, run: Run, stepper: Stepper) -> None:
+            if stepper.streams and not stepper.lag:
+                _warm_up_on_half_the_threads(stepper)
             for step in range(count):
                 stepper.feed.settings = config.rollout if step else warming_up(config.rollout)
                 started = time.perf_counter()
@@ -41,6 +46,16 @@ def steps(job: Job, config: Config, count: int) -> list[Metrics]:
     with suppress(_Enough):
         Stopping(config, rewards=[untied]).train()
     return taken
+
+
+def _warm_up_on_half_the_threads(stepper: Stepper) -> None:
+    """Beside an engine on a CPU the learner has those, and its kernels are compiled for them."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads - threads // 2)
+    stepper.feed.settings = warming_up(stepper.config.rollout)
+    stepper.step()
+    stepper.position = replace(stepper.position, problems_drawn=0)
+    torch.set_num_threads(threads)
 
 
 def _updates(job: Job, config: Config, count: int) -> Iterator[Metrics]:
