@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 ENGINES := .venv-engines/bin
 ENGINES_INSTALL := $(ENGINES)/pip install --quiet --constraint tests/engines/constraints.txt
 
-.PHONY: install demo repro-pear repro-rea study test test-engines check format bench gpu-check
+.PHONY: install demo repro-pear repro-rea study test test-engines soak fuzz check format bench gpu-check
 
 install: .venv/installed
 
@@ -49,8 +49,14 @@ test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-engines: .venv-engines/installed
-	OMP_NUM_THREADS=1 $(ENGINES)/pytest -m 'engines and not large' --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(ENGINES)/pytest -m '(engines or slow) and not large' --numprocesses 2 --dist loadfile
 	OMP_NUM_THREADS=1 $(ENGINES)/pytest -m large
+
+soak: .venv-engines/installed
+	for kind in pear rea ranks; do OMP_NUM_THREADS=1 $(ENGINES)/python tests/soak.py $$kind || exit; done
+
+fuzz: install
+	GRPO_FUZZ_EXAMPLES=5000 $(BIN)/pytest tests/test_fuzz.py --numprocesses 2
 
 check: install
 	$(BIN)/ruff check

@@ -32,6 +32,8 @@ def as_text(value: Any) -> str:
     if isinstance(value, Mapping):
         raise UserError(f"expected text or a number, but found the fields {list(value)[:10]}")
     if (items := as_list(value)) is not None:
+        while len(items) == 1 and (inner := as_list(items[0])) is not None:
+            items = inner
         if len(items) > 1:
             raise UserError(f"expected text or a number, but found a list of {len(items)} values")
         return as_text(items[0]) if items else ""

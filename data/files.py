@@ -13,6 +13,8 @@ from typing import Any
 from grpo.errors import UserError
 
 MAX_LINE_CHARACTERS = 16_000_000
+MAX_DEPTH = 100
+_TOO_DEEP = f"the JSON is nested too deeply (over {MAX_DEPTH} levels)"
 _MAX_DOCUMENT_LINE = 1_000_000_000  # a .json file often has all its rows on one line
 
 NumberedRows = Iterator[tuple[int, dict[str, Any]]]
@@ -82,15 +84,25 @@ def _unwrap(document: dict[str, Any], path: Path) -> Any:
 def _parse(text: str, path: Path, line: int | None = None) -> Any:
     """One JSON value: the given line of the file, or all of it."""
     try:
-        return _DECODER.decode(text)
+        return _shallow(_DECODER.decode(text), text)
     except json.JSONDecodeError as error:
         line = line or error.lineno
         cause = f"not valid JSON ({error.msg}: column {error.colno})"
     except RecursionError:
-        cause = "the JSON is nested too deeply"
+        cause = _TOO_DEEP
     except ValueError as error:
         cause = str(error)
     raise UserError(f"{path}, line {line}: {cause}" if line else f"{path}: {cause}")
+
+
+def _shallow(value: Any, text: str) -> Any:
+    """Deeper, it could be read and then be too deep to copy to another rank."""
+    level = [value] if text.count("[") + text.count("{") > MAX_DEPTH else []
+    for _ in range(MAX_DEPTH + 1):
+        if not (level := [each for each in level if isinstance(each, list | dict)]):
+            return value
+        level = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
+    raise ValueError(_TOO_DEEP)
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

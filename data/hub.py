@@ -18,10 +18,14 @@ if TYPE_CHECKING:
 
 def load_splits(name: str, subset: str | None) -> dict[str, "Dataset"]:
     """Every split of a hub data set, or of a folder that is laid out like one."""
-    from datasets import load_dataset
+    from datasets import Features, Value, load_dataset
 
     try:
         splits = load_dataset(name, subset)
+        if (first := next(iter(splits.values()))).info.builder_name == "csv":
+            # Now that the columns are known: inferred types make 7 of `007`, and nothing of `NA`.
+            as_text = Features({column: Value("string") for column in first.column_names})
+            splits = load_dataset(name, subset, features=as_text, na_filter=False)
     except Exception as error:  # it has no one base class for network, access and format faults
         raise UserError(
             f"cannot load the data set {name!r}: {error}\n"

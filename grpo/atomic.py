@@ -6,6 +6,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
+
+from grpo.errors import RunError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the cause of a failed write, such as a full disk."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise RunError(
+            f"cannot write {path}: {cause}. What was saved before is whole: once that is put "
+            "right, run the same command again."
+        ) from error
+
 
 @contextmanager
 def whole_folder(target: Path) -> Iterator[Path]:
@@ -13,9 +30,13 @@ def whole_folder(target: Path) -> Iterator[Path]:
     partial = target.with_name(f"{target.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
-    yield partial
-    for path in [*partial.rglob("*"), partial]:
-        flush(path)
+    try:
+        yield partial
+        for path in [*partial.rglob("*"), partial]:
+            flush(path)
+    except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)  # the disk may be full
+        raise
     if target.exists():
         discard(target)
     partial.rename(target)
@@ -29,11 +50,20 @@ def discard(folder: Path) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-    flush(partial)
-    partial.replace(path)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        flush(partial)
+        partial.replace(path)
+
+
+def append_text(path: Path, text: str) -> None:
+    """A stop may leave half a line, which whoever goes on must drop."""
+    with writing(path):
+        with path.open("a", encoding="utf-8") as file:
+            file.write(text)
+        flush(path)
 
 
 def flush(path: Path) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from grpo import objective
 from grpo.config import Config
 from grpo.core import Group, PerRollout, Rollout
+from grpo.errors import NotFinite, Stopped
 from grpo.learning.learner import Learner
 from grpo.learning.scorer import Scores
 from grpo.metrics import Update
@@ -30,6 +31,8 @@ class Batch:
         self.policy_moves = self.train.updates_per_batch * self.train.epochs_per_batch > 1
         self.early = not self.policy_moves and self.train.advantage_std != "batch"
         self._rewarded: dict[int, RewardedGroup] = {}
+        self._in_training: set[int] = set()  # those whose rewards wait for the training pass
+        self._failure: BaseException | None = None
         self._loss = 0.0
         self._scored: list[tuple[Sample, Scores]] = []
 
@@ -44,10 +47,11 @@ class Batch:
 
     def score(self, groups: Groups) -> Groups:
         """Run the old policy on only those rollouts for which something must have the result."""
+        self._in_training = {p for p, group in groups.items() if self._rewarded_in_training(group)}
         wanted = [
             rollout
-            for group in groups.values()
-            if not self._rewarded_in_training(group)
+            for place, group in groups.items()
+            if place not in self._in_training
             for rollout in group.rollouts
             if self.policy_moves or self.rewards.read_entropy_of(rollout)
         ]
@@ -56,9 +60,9 @@ class Batch:
 
     def reward(self, groups: Groups) -> None:
         ranks = self.learner.ranks
-        ready = [place for place in groups if not self._rewarded_in_training(groups[place])]
+        ready = [place for place in groups if place not in self._in_training]
         own = ready[ranks.index :: ranks.count]
-        self._share({place: self.rewards(groups[place]) for place in own}, groups)
+        self._share({place: self._reward(groups[place]) for place in own}, groups)
 
     def learn_early(self, groups: Groups) -> None:
         if not self.early:
@@ -81,7 +85,10 @@ class Batch:
             if not self._scored:
                 self.learner.accumulate([], self._loss_of)  # ZeRO takes no step without a pass
             denominator = objective.denominator([each.group for each, _ in part], self.train)
-            norm = self.learner.optimizer.step(learning_rate, denominator)
+            try:
+                norm = self.learner.step(learning_rate, denominator)
+            except NotFinite:
+                norm = None
             updates.append(Update(self._loss / denominator, norm, self._scored))
             self._loss, self._scored = 0.0, []
         return updates
@@ -107,12 +114,14 @@ class Batch:
             self._scored += zip(samples, scores, strict=True)
 
     def _reward_and_accumulate(self, groups: Groups) -> None:
-        places, own = list(groups), {}
+        places = list(groups)
+        own: dict[int, RewardedGroup] = {}
 
         def loss(index: int, scores: list[Scores]) -> Tensor:
             group = groups[places[index]]
             scored = self._with_scores(group, dict(zip(group.rollouts, scores, strict=True)))
-            own[places[index]] = rewarded = self.rewards(scored)
+            # It is called again after running out of memory, and a reward need not repeat itself.
+            rewarded = own[places[index]] = own.get(places[index]) or self._reward(scored)
             samples = self._samples(rewarded, *self.advantages([rewarded]))
             losses = list(map(self._loss_of, samples, scores))
             return torch.stack(losses).sum() if losses else 0 * scores[0].logprobs.sum()
@@ -125,8 +134,18 @@ class Batch:
             samples = self._samples(rewarded, *self.advantages([rewarded]))
             self._scored += zip(samples, of_group, strict=False)
 
+    def _reward(self, group: Group) -> RewardedGroup:
+        """A failure waits for `_share`, where all the ranks can stop together."""
+        if not self._failure:
+            try:
+                return self.rewards(group, self.train.reward_timeout)
+            except (Exception, Stopped) as error:
+                self._failure = error
+        return RewardedGroup(group, np.zeros(len(group.rollouts)), {}, {})
+
     def _share(self, own: Mapping[int, RewardedGroup], groups: Groups) -> None:
         """Only the numbers travel: every rank has the groups."""
+        self.learner.ranks.raise_together(self._failure)
         numbers = {place: (each.total, each.terms, each.notes) for place, each in own.items()}
         for share in self.learner.ranks.gather(numbers):
             self._rewarded |= {p: RewardedGroup(groups[p], *each) for p, each in share.items()}

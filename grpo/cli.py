@@ -1,6 +1,7 @@
 """The `grpo` command: its arguments and its exit status."""
 
 import os
+import signal
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from grpo import commands
 from grpo.console import complain, say, show_messages
-from grpo.errors import RunError, UserError
+from grpo.errors import RunError, Stopped, UserError
 from grpo.processes import exit_at_once, one_of_several_ranks, under_launcher
 
 _FOR_SEVERAL_RANKS = ("train", "sample", "label", "distill", "revise", "eval")
@@ -40,6 +41,7 @@ def _on_every_rank(arguments: Namespace) -> None:
 
 
 def _status_of(run: Callable[[Namespace], None], arguments: Namespace) -> int:
+    previous = signal.signal(signal.SIGTERM, _stop)  # so that temporary files are removed
     try:
         run(arguments)
         sys.stdout.flush()
@@ -49,13 +51,19 @@ def _status_of(run: Callable[[Namespace], None], arguments: Namespace) -> int:
     except RunError as error:
         complain(str(error))
         return 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         say("Interrupted.")
-        return 130
+        return 128 + (stop.signal if isinstance(stop, Stopped) else signal.SIGINT)
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     return 0
+
+
+def _stop(number: int, frame: object) -> None:
+    raise Stopped(number)
 
 
 def _parser() -> ArgumentParser:

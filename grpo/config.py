@@ -23,7 +23,7 @@ from grpo.recipes import apply_overrides, read_recipe, to_yaml
 from grpo.revision.settings import DistillSettings, RevisionSettings
 from grpo.rewards.registry import resolve_options
 from grpo.sampling.settings import EngineSettings, RolloutSettings
-from grpo.settings import Settings, explain
+from grpo.settings import Settings, explain, without_secrets
 from grpo.tracking import WandbSettings
 
 
@@ -32,8 +32,10 @@ class TrainSettings(CheckpointSettings, ObjectiveSettings, LearnerSettings):
     """Batches to train on; null is one pass over the problems."""
     updates_per_batch: PositiveInt = 1
     """Split a batch's groups into this many optimiser steps."""
-    epochs_per_batch: PositiveInt = 1
+    epochs_per_batch: PositiveInt = Field(1, le=1000)
     """Go through each batch this many times."""
+    reward_timeout: float | None = Field(600, gt=0, le=10**6)
+    """The seconds that a reward may take on one group before the run ends; null for no limit."""
 
 
 class Recipe(Settings):
@@ -57,8 +59,11 @@ class Recipe(Settings):
         """Read a YAML file or a shipped recipe, then apply `key=value` overrides in order."""
         return cls(**apply_overrides(read_recipe(recipe), overrides, cls))
 
+    def as_stored(self) -> dict[str, Any]:
+        return without_secrets(self.model_dump(mode="json"))
+
     def to_yaml(self) -> str:
-        return to_yaml(self.model_dump(mode="json"))
+        return to_yaml(self.as_stored())
 
     @field_validator("model")
     @classmethod

@@ -1,15 +1,45 @@
 """Telling the user, in the step where it shows, that there is little or nothing to learn from."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from grpo.config import Config
+from grpo.errors import NotFinite
+from grpo.ranks import on_every_rank
 
 NEARLY_ALL = 0.9
 WIDE_GAP = 0.3  # nats a token; bf16's rounding gives about a tenth of this
+MOST_STUCK_STEPS = 3
+
+logger = logging.getLogger(__name__)
 
 
-def diagnose(metrics: Mapping[str, Any], config: Config) -> Iterator[tuple[str, str]]:
+class Diagnosis:
+    def __init__(self, config: Config) -> None:
+        self.config, self.stuck = config, 0
+        self.told: set[str] = set()
+
+    def note(self, metrics: Mapping[str, Any]) -> None:
+        """Each trouble is told once. A gradient that stays not finite ends the run."""
+        step, skipped = metrics["step"], metrics["skipped_updates"]
+        for kind, advice in _troubles(metrics, self.config):
+            if kind not in self.told:
+                self.told.add(kind)
+                logger.warning(f"Step {step}: {advice} A changed run needs a new output_dir.")
+        if skipped:
+            logger.warning(f"Step {step}: a gradient was not finite, so its update was skipped.")
+        self.stuck = self.stuck + 1 if skipped and metrics["grad_norm"] is None else 0
+        if self.stuck == MOST_STUCK_STEPS:
+            raise on_every_rank(
+                NotFinite(
+                    f"the gradient was not finite in {self.stuck} steps in a row, which changed no "
+                    "weights. Look at the rewards' scale, and at train.lr."
+                )
+            )
+
+
+def _troubles(metrics: Mapping[str, Any], config: Config) -> Iterator[tuple[str, str]]:
     """Each trouble's kind, and what to say about it."""
     if metrics["truncated"] >= NEARLY_ALL:
         yield (
@@ -29,11 +59,12 @@ def diagnose(metrics: Mapping[str, Any], config: Config) -> Iterator[tuple[str, 
             "No response had a think phase (<think> ... </think>), so there is no thinking to "
             "shorten. Set model to a reasoning model; `make demo` makes a small one.",
         )
-    if (metrics["sampler_gap"] or 0) > WIDE_GAP and not metrics["lag"]:
+    if (metrics["sampler_gap"] or 0) > WIDE_GAP:
         yield (
             "gap",
             f"The sampler and the learner differ by {metrics['sampler_gap']:.2f} nats a token, "
-            "which rounding does not explain. Compare with rollout.engine=torch.",
+            "which rounding does not explain. Compare with rollout.engine=torch"
+            + (", and with rollout.max_lag=0." if metrics["lag"] else "."),
         )
     if metrics.get("revised") == 0 and metrics["step"] == 1 and metrics["thinking_tokens"]:
         yield (

@@ -9,7 +9,19 @@ class UserError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A rank or an engine has failed. The command prints the cause and exits 1."""
+    """Something failed in a run. The command prints the cause and exits 1."""
+
+
+class NotFinite(RunError, FloatingPointError):
+    """A model's logits or gradient are NaN or infinite."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the run. The command exits with 128 plus its number."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -45,7 +45,7 @@ class Footprint:
     @property
     def stored_token(self) -> int:
         """The bytes of a token's activations, when all are kept for the backward pass."""
-        return self.shape.num_hidden_layers * self._layer_token
+        return self.shape.num_hidden_layers * self._layer_token + self.shape.vocab_size * self.width
 
     @property
     def recomputed_token(self) -> int:

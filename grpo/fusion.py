@@ -22,14 +22,19 @@ def fused(function: F) -> F:
     It should sum only along rows: the order of a sum over tokens would depend on that first call,
     and a resumed run would round in another way.
     """
-    compiled = cache(lambda: torch.compile(function, dynamic=True))
+
+    @cache
+    def compiled() -> Callable:
+        # Each mode of autograd, rank of tensor and number of threads is a version of its own.
+        torch._dynamo.config.recompile_limit = max(32, torch._dynamo.config.recompile_limit)
+        return torch.compile(function, dynamic=True)
 
     @wraps(function)
     def call(first: Tensor, *others: Any) -> Any:
         if first.numel() >= LEAST_ELEMENTS and not _failures:
             try:
                 return compiled()(first, *others)
-            except torch._dynamo.exc.BackendCompilerFailed as error:
+            except torch._dynamo.exc.ShortenTraceback as error:  # no compiler, or no Triton
                 _failures.append(error)
                 cause = str(error).strip().partition("\n")[0]
                 logger.warning(f"torch.compile does not work here, so steps are slower: {cause}")

@@ -35,6 +35,13 @@ def repacks_weights(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and dtype == torch.bfloat16 and has_native_bf16(device)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch and oneDNN have no class for it."""
+    spelled = ("can't allocate memory", "could not create a", "could not execute a", "bad_alloc")
+    typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return typed or any(each in str(error) for each in spelled)
+
+
 def host_memory() -> int:
     """In bytes. Total rather than free, so that a resumed run makes the same choices."""
     host = psutil.virtual_memory().total

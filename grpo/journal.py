@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from grpo.atomic import flush, replace_text
+from grpo.atomic import append_text, replace_text
 from grpo.console import console, progress_bar, say
 from grpo.errors import UserError
 from grpo.ranks import Ranks
@@ -69,9 +69,7 @@ class Journal:
                 rows = work(done, some, lambda now, of: bar.doing(f"this batch {now}/{of}"))
                 lines = "".join(json.dumps(row) + "\n" for row in rows)
                 if self.ranks.is_main:
-                    with self.path.open("a", encoding="utf-8") as file:
-                        file.write(lines)
-                    flush(self.path)
+                    append_text(self.path, lines)
                 done += len(some)
                 bar.advance(len(some))
                 if not console.is_terminal and done < total:

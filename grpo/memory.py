@@ -20,7 +20,8 @@ from grpo.placement import Wanted, check_gpus, choose_zero_stage
 from grpo.plans import TRAINING_SLACK, ZERO_BUCKET, EnginePlan, LearnerPlan
 
 _OPTIMIZER_BYTES = 16  # fp32 master weight, gradient and Adam's two moments
-_LEARNER_ALLOWANCE = 3 * GB  # on a GPU: the context, NCCL and the head's logits
+_LEARNER_ALLOWANCE = 3 * GB  # on a GPU: the context, NCCL and a slice of logits
+_TOGETHER = "sampling and updating"
 
 Uses = dict[str, int]
 Role = Literal["train", "score"] | None
@@ -57,8 +58,17 @@ class MemoryPlan:
 
     @property
     def streams(self) -> bool:
-        """Whether it also works on them meanwhile."""
-        return self.overlap and self.engines[0].kind == "vllm"
+        """Whether it also works on them meanwhile. Not if each wave would wake a second engine."""
+        waking = self.machine.gpus and any(e.kind == "vllm" and e.sleeps for e in self.engines)
+        return self.overlap and self.engines[0].kind == "vllm" and not waking
+
+    @property
+    def learner_share(self) -> float:
+        """Of its GPU. torch keeps what it frees, and would starve an engine that stays awake."""
+        if not self.overlap or self.engines[0].kind != "vllm" or self.engines[0].gpus:
+            return 1.0
+        (phase,) = (each for each in self.phases if each.name == _TOGETHER)
+        return USABLE - (phase.uses["engine"] + phase.uses["cache"]) / self.machine.device_bytes
 
     @property
     def fits(self) -> bool:
@@ -138,7 +148,7 @@ def plan_memory(
     )
     if together:  # the caches leave no slack, so the estimate gets its own
         uses = held | buffers | {"activations": min(2 * activations, max(room, activations))}
-        phases.append(_share_out("sampling and updating", uses, sharing, capacity))
+        phases.append(_share_out(_TOGETHER, uses, sharing, capacity))
     elif role:
         phases.append(replace(working, uses=working.uses | {"activations": activations}))
     if role == "train" and machine.gpus and machine.host_bytes:
@@ -152,6 +162,21 @@ def plan_memory(
             Phase("on the host", {"offloaded": offloaded * ranks} | larger, machine.host_bytes)
         )
     return MemoryPlan(machine, learner, [engine.plan for engine in sized], phases, role, overlap)
+
+
+def plan_inference(
+    machine: Machine,
+    model: str,
+    precision: Literal["auto", "bf16", "fp32"],
+    context: int,
+    engines: Sequence[Wanted],
+) -> MemoryPlan:
+    """For a job that trains nothing: for its engines or, if it has none, for scoring."""
+    settings = LearnerSettings(precision=precision)
+    role: Role = None if engines else "score"
+    return plan_memory(
+        machine, model, settings, context=context, reference=False, engines=engines, role=role
+    )
 
 
 def _share_out(name: str, held: Uses, engines: Sequence[EngineMemory], capacity: int) -> Phase:

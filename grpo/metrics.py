@@ -30,7 +30,8 @@ class Update:
     """One optimiser step."""
 
     loss: float
-    grad_norm: float
+    grad_norm: float | None
+    """None if it was not finite, and the step was skipped."""
     scored: list[tuple[Sample, Scores]]
 
 
@@ -89,6 +90,7 @@ def reward_metrics(batch: Sequence[RewardedGroup]) -> Metrics:
 
 def update_metrics(updates: Sequence[Update], settings: ObjectiveSettings) -> Metrics:
     """Means over the tokens that went through the learner; None where there were none."""
+    skipped, updates = len(updates), [each for each in updates if each.grad_norm is not None]
     scored = [(sample, scores) for update in updates for sample, scores in update.scored]
     sampled = [(sample, scores) for sample, scores in scored if sample.rollout.revised_from is None]
 
@@ -104,7 +106,8 @@ def update_metrics(updates: Sequence[Update], settings: ObjectiveSettings) -> Me
         "clipped": _mean(clipped(x, s) for x, s in scored),
         "sampler_gap": _mean(objective.sampler_gap(x.rollout, s).abs() for x, s in sampled),
         "loss": fmean(update.loss for update in updates) if updates else None,
-        "grad_norm": fmean(update.grad_norm for update in updates) if updates else None,
+        "grad_norm": fmean(update.grad_norm or 0 for update in updates) if updates else None,
+        "skipped_updates": skipped - len(updates),
     }
 
 
@@ -136,7 +139,8 @@ def entropy_records(
     batch: Sequence[RewardedGroup], updates: Sequence[Update], chat: ChatFormat
 ) -> Iterator[dict[str, Any]]:
     """A few responses of one group, token by token, so that a report needs no model."""
-    entropies = {x.rollout: s.entropy for update in updates[::-1] for x, s in update.scored}
+    taken = [update for update in updates[::-1] if update.grad_norm is not None]
+    entropies = {x.rollout: s.entropy for update in taken for x, s in update.scored}
     groups = [rewarded.group.rollouts for rewarded in batch]
     group = max(groups, key=lambda g: (g[0] in entropies, g[-1].revised_from is not None))
     first_row = sum(map(len, groups[: groups.index(group)]))

@@ -51,8 +51,12 @@ def load_model(name: str, dtype: torch.dtype | Literal["auto"]) -> PreTrainedMod
     architecture = load_architecture(name)
     # Set by an accelerate config for FSDP, this gives all but the first rank empty weights.
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+    # Or a hub model that has only pickles would be sent to a service that converts them.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     with opening(name), no_progress_bars():
-        return AutoModelForCausalLM.from_pretrained(name, config=architecture, dtype=dtype)
+        return AutoModelForCausalLM.from_pretrained(
+            name, config=architecture, dtype=dtype, use_safetensors=True, trust_remote_code=False
+        )
 
 
 def end_token_ids(

@@ -4,10 +4,14 @@ import ctypes
 import os
 import signal
 import sys
+import time
+from functools import cache
 from pathlib import Path
+from threading import Thread
 from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
+_SECONDS_TO_SAVE = 600
 
 
 def python_module(name: str) -> list[str]:
@@ -25,16 +29,26 @@ def import_path() -> str:
     return os.pathsep.join([*libraries, str(Path(__file__).parents[1])])
 
 
-def die_with_parent() -> None:
+def die_with_parent(by: int = signal.SIGKILL) -> None:
     """Have the kernel kill this process when the thread that started it ends, however it ends."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
 
 
+@cache
 def die_with_launcher() -> None:
     """A launcher that is killed outright would leave its ranks training, with nobody watching."""
     if under_launcher():
-        die_with_parent()
+        die_with_parent(signal.SIGTERM)  # on which a run saves first
+        Thread(target=_outlast_briefly, args=(os.getppid(),), daemon=True).start()
+
+
+def _outlast_briefly(parent: int) -> None:
+    """A process that hangs in a collective never handles the signal."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    time.sleep(_SECONDS_TO_SAVE)
+    os._exit(1)
 
 
 def under_launcher() -> bool:

@@ -15,11 +15,12 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from grpo.errors import RunError, UserError
+from grpo.errors import RunError, Stopped, UserError
 from grpo.hardware import choose_device
 
 T = TypeVar("T")
 R = TypeVar("R")
+E = TypeVar("E", bound=BaseException)
 
 LOOPBACK = "127.0.0.1"
 # A rank may wait hours for another's sampling. It is the lifeline that notices a death.
@@ -101,6 +102,16 @@ class Ranks:
     def wait_for_all(self) -> None:
         self.gather(None)
 
+    def raise_together(self, error: BaseException | None) -> None:
+        """If any rank has an error, all raise one here, and so can still work together."""
+        portable = error is None or isinstance(error, UserError | RunError | Stopped)
+        errors = self.gather(error if portable else RunError(f"rank {self.index}: {error!r}"))
+        if first := error or next(filter(None, errors), None):
+            raise on_every_rank(first)
+
+    def all_have(self, error: BaseException) -> bool:
+        return self.count == 1 or hasattr(error, "on_every_rank")
+
     def check_agreed(self, values: Mapping[str, Any]) -> None:
         """Ranks that differ would hang, or work on a mixture."""
         own = {**values, "number of ranks on the node": self.local_count}
@@ -135,6 +146,12 @@ class Ranks:
             raise RunError(f"not all {self.count} ranks have started: {error}") from None
         store.set_timeout(_PATIENCE)
         return store
+
+
+def on_every_rank(error: E) -> E:
+    """Mark an error that all the ranks raise at the same point."""
+    vars(error)["on_every_rank"] = True
+    return error
 
 
 def _disconnect() -> None:

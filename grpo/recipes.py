@@ -1,12 +1,14 @@
 """YAML recipes as plain dicts: finding them, `extends`, and `key=value` overrides."""
 
 import io
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, SafeConstructor, YAMLError
+from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, Event
 
 from grpo.errors import UserError, suggestion
 from grpo.settings import Settings
@@ -14,6 +16,8 @@ from grpo.settings import Settings
 SHIPPED = Path(__file__).parent / "configs"
 # A reward's name may hold dots before its colon: rewards.my_package.scoring:brevity.weight
 _OWN_REWARD = re.compile(r"rewards\.([^:]+:[^.]+)(?:\.(.+))?")
+
+MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH = 200_000, 20_000, 32
 
 Values = dict[str, Any]
 _BLANK = object()
@@ -29,7 +33,8 @@ _Constructor.add_constructor("tag:yaml.org,2002:null", lambda _, n: None if n.va
 def read_recipe(name: str | Path, extended_by: Sequence[Path] = ()) -> Values:
     path = _find(str(name), extended_by)
     try:
-        values = _parse(path.read_text(encoding="utf-8-sig"), str(path))
+        with path.open(encoding="utf-8-sig") as file:
+            values = _parse(file.read(MAX_CHARACTERS + 1), str(path))
     except (OSError, UnicodeError) as error:
         raise UserError(f"cannot read {path} as UTF-8 text: {error}") from error
     if not isinstance(values, dict):
@@ -47,10 +52,11 @@ def apply_overrides(values: Values, overrides: Sequence[str], schema: type[Setti
             raise UserError(f"an override is written key=value, not {override!r}")
         own = _OWN_REWARD.fullmatch(key)
         keys = ["rewards", own[1], *filter(None, (own[2] or "").split("."))] if own else None
-        keys = keys or key.split(".")
+        if len(keys := keys or key.split(".")) > MAX_DEPTH:
+            raise UserError(f"the key {key[:60]}... is nested more than {MAX_DEPTH} deep")
         # Text is taken as typed: `007` and `Answer: {}` are not YAML's number and mapping.
         as_typed = schema.key_types().get(key) in (str, str | None) and text != "null"
-        values = _assign(values, keys, text if as_typed else _parse(text, override))
+        values = _assign(values, keys, text if as_typed else _parse(text, override[:200]))
     return values
 
 
@@ -67,13 +73,15 @@ def to_yaml(values: Values) -> str:
 def _find(name: str, extended_by: Sequence[Path]) -> Path:
     """A file, relative to the recipe that names it, or else a shipped recipe."""
     folder = extended_by[-1].parent if extended_by else Path()
-    candidates = [folder / Path(name).expanduser(), SHIPPED / name, SHIPPED / f"{name}.yaml"]
-    found = [path.resolve() for path in candidates if path.is_file()]
+    candidates = [folder / os.path.expanduser(name), SHIPPED / name, SHIPPED / f"{name}.yaml"]
+    found = [path.resolve() for path in candidates if os.path.isfile(path)]
     # A user's own pear.yaml may extend the shipped one.
     found = [path for path in found if path not in extended_by[-1:]] or found
     if not found:
         hint = suggestion(name, sorted(path.name for path in SHIPPED.glob("*.yaml")))
         raise UserError(f"{name} is neither a file nor a shipped recipe. {hint}")
+    if len(extended_by) > MAX_DEPTH:
+        raise UserError(f"{extended_by[0]} extends a chain of more than {MAX_DEPTH} recipes")
     if found[0] in extended_by:
         raise UserError(f"{found[0]} extends itself, through {extended_by[-1]}")
     return found[0]
@@ -83,12 +91,33 @@ def _parse(text: str, where: str) -> Any:
     # YAML 1.2: 1e-6 is a number, `no` is text, and a key given twice is an error.
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"{where} is longer than {MAX_CHARACTERS:,} characters")
     try:
+        _check_size(YAML(typ="safe", pure=True).parse(text))
         return yaml.load(text)
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
         raise UserError(f"{where}{line}: {getattr(error, 'problem', error)}") from error
+    except Exception as error:  # its constructors let any error out, as for a 13th month
+        raise UserError(f"{where}: {error}") from error
+
+
+def _check_size(events: Iterable[Event]) -> None:
+    """Before anything is built: a few aliases can stand for a billion values."""
+    total, sizes = 0, {}
+    opened: list[tuple[str | None, int]] = []
+    for event in events:
+        if isinstance(event, CollectionStartEvent):
+            opened.append((event.anchor, total))
+            sizes[event.anchor] = MAX_VALUES  # until it ends, when it can no longer hold itself
+        elif isinstance(event, CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = total - before
+        total += sizes.get(event.anchor, 1) if isinstance(event, AliasEvent) else 1
+        if total > MAX_VALUES or len(opened) > MAX_DEPTH:
+            raise ValueError(f"it has over {MAX_VALUES:,} values, or nests over {MAX_DEPTH} deep")
 
 
 def _merge(parent: Any, child: Values, section: tuple[str, ...] = ()) -> Values:

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from grpo import stopping
+from grpo.atomic import writing
 from grpo.config import Config, DistillConfig
 from grpo.console import say
+from grpo.errors import RunError
 from grpo.learning import checkpoint
 from grpo.learning.learner import Learner
 from grpo.lifeline import together
@@ -18,7 +21,7 @@ from grpo.run_folder import Position, RunFolder
 from grpo.watchdog import Watchdog
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
     ranks: Ranks
     folder: RunFolder
@@ -28,6 +31,9 @@ class Run:
     watchdog: Watchdog
     cleanup: ExitStack
 
+    def __post_init__(self) -> None:
+        self._reached = self._saved = self.start
+
     def adopt(self, learner: Learner) -> None:
         """Bring it to the last checkpoint, and free its memory when the run ends."""
         self.cleanup.callback(learner.close)
@@ -35,16 +41,53 @@ class Run:
             say(f"Resuming after step {self.start.step}")
             checkpoint.load(learner.optimizer, self.folder.checkpoint_at(self.start))
 
-    def checkpoint_if_due(self, learner: Learner, position: Position) -> None:
+    @contextmanager
+    def saving_on_failure(self, learner: Learner) -> Iterator[None]:
+        """After a signal or an error, keep the last whole step, unless a rank is out of reach."""
+        with stopping.listening():
+            try:
+                yield
+            except BaseException as error:
+                forced = type(error) is KeyboardInterrupt
+                unsaved = self._reached != self._saved and not learner.moved
+                if unsaved and not forced and self.ranks.all_have(error):
+                    self._save_before_ending(learner)
+                raise
+
+    def step_taken(self, learner: Learner, position: Position) -> None:
+        """Once its logs are written. It is saved if it is due."""
+        self._reached, learner.moved = position, False
         every = self.folder.config.train.checkpoint_every
         if position.step % every == 0 or position.step == self.steps:
-            with self.ranks.led(self.folder.checkpoint(position)) as destination:
-                checkpoint.save(learner.optimizer, destination, self.ranks)
+            self._save(learner)
+        stopping.postpone(False)
+        stopping.check(self.ranks)
+
+    def _save_before_ending(self, learner: Learner) -> None:
+        if self.ranks.count == 1:
+            self.watchdog.stand_down()
+        say(f"Saving step {self._reached.step} before the run ends")
+        try:
+            self._save(learner)
+        except RunError as error:  # the first cause matters more
+            say(str(error))
+
+    def _save(self, learner: Learner) -> None:
+        self._saved = position = self._reached  # one attempt: a second would fail alike
+        with (
+            writing(self.folder.checkpoint_at(position)),
+            self.ranks.led(self.folder.checkpoint(position)) as destination,
+        ):
+            checkpoint.save(learner.optimizer, destination, self.ranks)
+        self.ranks.wait_for_all()  # or a rank that ends could end the one that renames it
 
     @contextmanager
     def export(self, learner: Learner, tokenizer: Any) -> Iterator[Path]:
         """Gives the model's folder, to which the main rank may add before it takes its name."""
-        with self.ranks.led(self.folder.export(self.steps)) as destination:
+        with (
+            writing(self.folder.model),
+            self.ranks.led(self.folder.export(self.steps)) as destination,
+        ):
             learner.export(destination)
             if self.ranks.is_main:
                 tokenizer.save_pretrained(destination)

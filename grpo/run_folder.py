@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo.atomic import discard, flush, replace_text, whole_folder
+from grpo.atomic import append_text, discard, replace_text, whole_folder
 from grpo.config import Config, DistillConfig
 from grpo.errors import UserError
 from grpo.rewards.terms import Measured
@@ -36,6 +36,7 @@ MAY_CHANGE = (
     "train.gradient_checkpointing",
     "train.zero_stage",
     "train.offload",
+    "train.reward_timeout",
 )
 _CONTENTS = ("config.yaml", "metrics.jsonl", "rollouts", "entropy", "checkpoints", "model")
 
@@ -83,9 +84,7 @@ class RunFolder:
         for name, rows in logs.items():
             if lines := "".join(json.dumps(row) + "\n" for row in rows):
                 replace_text(self.path / name / f"{step_name(metrics['step'])}.jsonl", lines)
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics) + "\n")
-        flush(self.path / "metrics.jsonl")
+        append_text(self.path / "metrics.jsonl", json.dumps(metrics) + "\n")
 
     def add_to_last_step(self, metrics: Mapping[str, Any]) -> None:
         *earlier, last = self.log.metrics()
@@ -136,13 +135,13 @@ class RunFolder:
         if not any(self.path.glob("rollouts/*.jsonl")) and not self._holds_weights():
             return  # it never finished a step, so there is nothing to mix up
         try:  # through the config's class, so that a setting added since then has its default
-            before = type(self.config)(**manifest["config"]).model_dump(mode="json")
+            before = type(self.config)(**manifest["config"]).as_stored()
         except UserError:
             raise UserError(
                 f"{self.path} holds another kind of run: choose another output_dir"
             ) from None
         before |= self.inputs | manifest["inputs"]  # and likewise an input
-        now = self.config.model_dump(mode="json") | self.inputs
+        now = self.config.as_stored() | self.inputs
         refuse_other_run(self.path, differences(before, now, MAY_CHANGE))
         self._take_identity(manifest)
 
@@ -161,7 +160,7 @@ class RunFolder:
             "inputs": self.inputs,
             "measured": self.measured,
             # Apart from config.yaml, which a user may edit and run again.
-            "config": self.config.model_dump(mode="json"),
+            "config": self.config.as_stored(),
         }
         replace_text(self.path / "run.json", json.dumps(manifest, indent=2) + "\n")
 

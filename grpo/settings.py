@@ -15,6 +15,11 @@ from pydantic import (
 
 from grpo.errors import suggestion
 
+NOT_STORED = "<not stored>"
+_SECRET = re.compile(
+    r"(?i)(api.?key|(access|secret).?key|secret|password|authorization|credentials?"
+    r"|(^|(access|api|auth|bearer|hf|hub).?)token)$"
+)
 _MISREAD_ESCAPE = re.compile("[\a\b\f\v]")
 
 
@@ -76,6 +81,16 @@ class Settings(BaseModel):
 def _section_in(annotation: Any) -> Any:
     kinds = () if get_origin(annotation) is tuple else (annotation, *get_args(annotation))
     return next((kind for kind in kinds if hasattr(kind, "key_types")), None)
+
+
+def without_secrets(values: Any) -> Any:
+    """A reward's options are the user's own, and may include a key to some service."""
+    if isinstance(values, list):
+        return list(map(without_secrets, values))
+    if not isinstance(values, dict):
+        return values
+    secret = {k for k, value in values.items() if isinstance(value, str) and _SECRET.search(str(k))}
+    return {k: NOT_STORED if k in secret else without_secrets(each) for k, each in values.items()}
 
 
 def explain(error: ValidationError, *section: str) -> str:

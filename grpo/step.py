@@ -1,10 +1,13 @@
 """One GRPO step: sample, grade, revise, score, reward, advantages, update, send weights."""
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
+
+from transformers import set_seed
 
 from grpo.batch import Batch
 from grpo.config import Config
@@ -56,8 +59,11 @@ class Stepper:
         clock, number = Clock(self.report), self.position.step + 1
         batch = Batch(self.config, self.rewards, self.learner)
         learning_rate = self.config.train.learning_rate(number, self.steps)
+        failures = self.learner.out_of_memory
         revised: Counter[str] = Counter()
         lags: list[int] = []
+        # A reward that draws random numbers then gets the same ones after a resume.
+        set_seed(zlib.crc32(f"{self.config.seed} {number} {self.ranks.index}".encode()))
 
         for wave in clock.each("sample", self._sample(batch, lags)):
             with self.engines.in_background():
@@ -87,6 +93,7 @@ class Stepper:
         metrics |= response_metrics([r for each in rewarded for r in each.group.rollouts])
         metrics |= {key: metrics.get(key, 0) + count for key, count in revised.items()}
         metrics |= reward_metrics(rewarded) | update_metrics(updates, self.config.train)
+        metrics["out_of_memory"] = self.learner.out_of_memory - failures
         return metrics | clock.metrics(), logs
 
     def _sample(self, batch: Batch, lags: list[int]) -> Iterator[dict[int, SampledGroup]]:

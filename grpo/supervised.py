@@ -18,7 +18,7 @@ def imitate(
     for step, batch in enumerate(batches, start=1):
         tokens = sum(len(demonstration.response_ids) for demonstration in batch)
         loss, _ = learner.accumulate(batch, partial(_cross_entropy, tokens=tokens))
-        learner.optimizer.step(settings.learning_rate(step, len(batches)))
+        learner.step(settings.learning_rate(step, len(batches)))
         yield loss
 
 

@@ -1,13 +1,17 @@
 """Sending a run's metrics to Weights & Biases, when the config asks for it."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 from grpo.errors import UserError
 from grpo.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 class WandbSettings(Settings):
@@ -37,18 +41,24 @@ def tracker(
 
     import wandb
 
+    start = partial(
+        wandb.init,
+        project=settings.project,
+        entity=settings.entity,
+        name=settings.name or folder.name,
+        dir=folder,
+        id=run_id,
+        resume="allow",
+        config=config,
+        # It would record every redraw of the bar, and a command line that may hold a secret.
+        settings=wandb.Settings(console="off", x_disable_meta=True),
+    )
     try:
-        run = wandb.init(
-            project=settings.project,
-            entity=settings.entity,
-            name=settings.name or folder.name,
-            mode=settings.mode,
-            dir=folder,
-            id=run_id,
-            resume="allow",
-            config=config,
-            settings=wandb.Settings(console="off"),  # it would record every redraw of the bar
-        )
+        run = start(mode=settings.mode)
+    except wandb.errors.CommError as error:
+        logger.warning(f"wandb did not connect ({error}). It logs to {folder} for `wandb sync`.")
+        wandb.teardown()
+        run = start(mode="offline")
     except wandb.Error as error:
         raise UserError(f"wandb did not start: {error} Or set wandb.mode=offline.") from error
     with run:

@@ -8,13 +8,15 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from grpo.config import Config
 from grpo.console import console, progress_bar, say, show_messages, step_line
 from grpo.core import Problem
 from grpo.data.grading import Grader
 from grpo.data.order import draw, fingerprint
 from grpo.data.sources import load_problems, problems_from_rows
-from grpo.diagnosis import diagnose
+from grpo.diagnosis import Diagnosis
 from grpo.errors import UserError
 from grpo.hardware import tune_process
 from grpo.learning.learner import Learner
@@ -115,12 +117,15 @@ class GRPOTrainer:
                 lacking = "rollout.overlap" if config.train.importance_cap else "importance weights"
                 say(f"Sampling waits for each update: rollout.max_lag needs {lacking}.")
             tune_process(ranks.device, ranks.local_count)
+            if ranks.device.type == "cuda":
+                torch.cuda.set_per_process_memory_fraction(plan.learner_share, ranks.device)
             learner = cache(partial(self._learner, run, plan))
             if run.start.step < self.steps or self.evaluator:
                 policy, trip = plan.engines[0], run.watchdog.trip
                 with (
                     open_engines(policy, self.chat.end_ids, ranks, trip, learner) as engines,
                     self._stepper(run, plan, learner(), engines) as stepper,
+                    run.saving_on_failure(learner()),
                 ):
                     self._take_steps(run, stepper)
             with run.export(learner(), self.chat.tokenizer):
@@ -164,6 +169,7 @@ class GRPOTrainer:
     ) -> Iterator[Stepper]:
         config, chat, ranks, (policy, *second) = self.config, self.chat, self.ranks, plan.engines
         with ExitStack() as stack:
+            learner.before_micro_batch = engines.own.check_on_background
             grader, reviser = stack.enter_context(Grader()), None
             if run.start.step:
                 engines.load_weights(learner.changed_weights(), version=run.start.step)
@@ -222,29 +228,24 @@ class GRPOTrainer:
     def _take_steps(self, run: Run, stepper: Stepper) -> None:
         config, folder = self.config, run.folder
         wandb = config.wandb if self.ranks.is_main else None
-        diagnosed: set[str] = set()
+        faults = Diagnosis(config)
         with (
-            tracker(wandb, folder.path, folder.run_id, config.model_dump()) as track,
+            tracker(wandb, folder.path, folder.run_id, config.as_stored()) as track,
             progress_bar("training", self.steps, run.start.step) as bar,
         ):
             stepper.report = bar.doing
             if figures := self._evaluate(stepper, folder):  # the first, or one that was stopped
                 track({"step": run.start.step} | figures)
-            for step in range(run.start.step + 1, self.steps + 1):
+            for _ in range(run.start.step, self.steps):
                 metrics, logs = stepper.step()
                 bar.advance()
                 left = "" if console.is_terminal else f"  {bar.time_left()}"  # a log has no bar
                 say(step_line(metrics, self.steps) + left)
                 if self.ranks.is_main:
                     folder.record(metrics, **logs)
-                for kind, advice in diagnose(metrics, config):
-                    if kind not in diagnosed:
-                        diagnosed.add(kind)
-                        logger.warning(
-                            f"Step {step}: {advice} A changed run needs a new output_dir."
-                        )
                 bar.doing("checkpoint")
-                run.checkpoint_if_due(stepper.learner, stepper.position)
+                run.step_taken(stepper.learner, stepper.position)
+                faults.note(metrics)
                 track(metrics | self._evaluate(stepper, folder))
 
     def _evaluate(self, stepper: Stepper, folder: RunFolder) -> Metrics:

@@ -29,9 +29,13 @@ class Watchdog:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def stand_down(self) -> None:
+        """The working thread knows, and may take its time to end."""
         with self._lock:
             self._left.set()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.stand_down()
         if self.cause and not isinstance(error, UserError | KeyboardInterrupt):
             raise (
                 KeyboardInterrupt() if self.cause == INTERRUPTED else RunError(self.cause)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -46,19 +47,19 @@ class LabelFile:
     """Any trace by its number, read when it is wanted: the whole file can be many gigabytes."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._starts = path, []
-        with path.open("rb") as file:
+        self.path, self._spans, start = path, [], 0
+        with path.open(encoding="utf-8", newline="") as file:
             for line in file:
-                if line.decode("utf-8-sig").strip():
-                    self._starts.append(file.tell() - len(line))
+                size = len(line.encode())
+                if line.removeprefix("\ufeff").strip():
+                    self._spans.append((start, size))
+                start += size
 
     def take(self, numbers: Iterable[int]) -> list[Labelled]:
-        taken = []
         with self.path.open("rb") as file:
-            for number in numbers:
-                file.seek(self._starts[number])
-                taken.append(Labelled(**json.loads(file.readline())))
-        return taken
+            spans = (self._spans[number] for number in numbers)
+            lines = (os.pread(file.fileno(), size, start) for start, size in spans)
+            return [Labelled(**json.loads(line.decode("utf-8-sig").strip())) for line in lines]
 
 
 def label_row(trace: Trace, detection: Detection) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from grpo.errors import UserError
 from grpo.rewards.entropy import reads_entropy
 from grpo.rewards.reflection import measure_threshold
 from grpo.rewards.registry import find_reward
+from grpo.settings import NOT_STORED
+from grpo.time_limit import time_limit
 
 Measured = dict[str, dict[str, float]]
 """Options that a run has measured, by the reward's name."""
@@ -35,6 +37,12 @@ class _Term:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        for option, value in self.options.items():
+            if repr(NOT_STORED) in repr(value):
+                raise UserError(
+                    f"rewards.{self.name}.{option} holds a secret, which a run folder does not "
+                    "store: give it again, as an override"
+                )
         try:
             inspect.signature(self.function).bind("group", **self.options)
         except TypeError as error:
@@ -42,10 +50,12 @@ class _Term:
                 f"reward {self.name} must be a function of a group and its options: {error}"
             ) from error
 
-    def __call__(self, group: Group) -> dict[str, PerRollout]:
+    def __call__(self, group: Group, seconds: float | None) -> dict[str, PerRollout]:
         where = f"reward {self.name} on problem {group.problem.id}"
+        late = UserError(f"it gave no result in {seconds} seconds (train.reward_timeout)")
         try:
-            result = self.function(group, **self.options)
+            with time_limit(seconds, late):
+                result = self.function(group, **self.options)
         except UserError as error:
             raise UserError(f"{where}: {error}") from error
         except Exception as error:  # a fault in code keeps its traceback
@@ -90,11 +100,12 @@ class Rewards:
     def read_entropy_of(self, rollout: Rollout) -> bool:
         return any(reads_entropy(term.function, rollout) for term in self.terms.values())
 
-    def __call__(self, group: Group) -> RewardedGroup:
+    def __call__(self, group: Group, seconds: float | None = None) -> RewardedGroup:
+        """Each term has so many `seconds`."""
         total, terms = np.zeros(len(group.rollouts)), {}
         notes: dict[str, PerRollout] = {}
         for name, term in self.terms.items():
-            columns = term(group)
+            columns = term(group, seconds)
             terms[name] = columns.pop("reward")
             total += term.weight * terms[name]
             notes |= {f"{name}/{key}": values for key, values in columns.items()}

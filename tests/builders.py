@@ -2,7 +2,9 @@
 
 import json
 import os
+import random
 import time
+from itertools import count
 from pathlib import Path
 
 from grpo import Config
@@ -78,6 +80,14 @@ def calm(group):
     return [-rollout.entropy.mean() for rollout in group.rollouts]
 
 
+def noisy(group):
+    return [random.random() for _ in group.rollouts]
+
+
+def judged(group, api_key):
+    return untied(group)
+
+
 def write_lines(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -89,12 +99,18 @@ def json_lines(folder, pattern):
     return [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
 
-def stall(group, flag):
-    """A reward that makes a file to say that it was reached, and never returns."""
+_calls = count()
+
+
+def stall(group, flag, after=0):
+    """A reward that, after so many groups, makes a file to say so and never returns."""
+    if next(_calls) < after:
+        return untied(group)
     Path(flag).touch()
     while True:
         time.sleep(0.1)
 
 
-def nan_on_rank_1(group):
-    return [float("nan") if os.environ["RANK"] == "1" else 0.0] * len(group.rollouts)
+def nan_on_rank_1(group, after):
+    failing = os.environ["RANK"] == "1" and next(_calls) >= after
+    return [float("nan") if failing else 0.0] * len(group.rollouts)

@@ -43,9 +43,7 @@ def wide_models(tmp_path_factory):
 
     @cache
     def folder(model_type="qwen2"):
-        shape = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 64}
-        folder = tmp_path_factory.mktemp(model_type)
-        return tiny.save_model(folder, model_type, initializer_range=0.1, **shape)
+        return tiny.save_wide_model(tmp_path_factory.mktemp(model_type), model_type)
 
     return folder
 

@@ -303,3 +303,12 @@ def test_public_sets(public_data, monkeypatch, name, split, count, one_gold):
     assert one_gold in answers(problems)
     if name == "gsm8k":
         assert all(gold.removeprefix("-").isdigit() for gold in answers(problems))
+
+
+def test_a_hub_set_that_is_stored_as_csv_keeps_its_text(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train-00000-of-00001.csv").write_text(
+        "question,answer\na,007\nb,NA\nc,1.10\n"
+    )
+    problems = load_problems(DataSettings(source=str(tmp_path)))
+    assert [problem.answer for problem in problems] == ["007", "NA", "1.10"]

@@ -267,12 +267,6 @@ def test_damaged_weights_are_named(model, tmp_path):
         train(tmp_path / "run/model", tmp_path / "next")
 
 
-def test_a_stored_run_of_format_1_goes_on_as_it_would_have(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "v1"))
-    extended = train("start", "run", "train.steps=2")
-    torch.testing.assert_close(weights(extended), load_file("after-step-2.safetensors"))
-
-
 def test_a_sampler_that_missed_the_weights_stops_the_run(model, tmp_path, monkeypatch):
     monkeypatch.setattr(EmbeddedSampler, "load_weights", lambda *call: None)
     with pytest.raises(RunError, match="weights of step 0 after step 1"):

@@ -36,6 +36,12 @@ def tokenizer(family):
     )
 
 
+def save_wide_model(folder, model_type="qwen2"):
+    """With the smallest heads that vLLM takes."""
+    shape = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 64}
+    return save_model(folder, model_type, initializer_range=0.1, **shape)
+
+
 def save_model(folder, model_type="qwen2", family="qwen3", **changes):
     torch.manual_seed(0)
     words = tokenizer(family)

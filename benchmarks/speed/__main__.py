@@ -17,17 +17,19 @@ from grpo.ranks import Ranks
 from grpo.repro.rea import rea_stages
 from grpo.repro.stages import run_stages
 
-# What --search finds on the hardware of docs/speed.md.
+# From --search on the hardware of docs/speed.md.
 TRL_SHORT = {"micro_batch": 4, "attention": "eager"}
 TRL_LONG = {"micro_batch": 1, "attention": "eager"}
+_TRL_LONG_ON_A_GPU = {"attention": "sdpa", "gradient_checkpointing": True}
 _PHASES = ("sample", "revise", "score")
 
 
 def workloads(arguments: argparse.Namespace, machine: Machine) -> Iterator[tuple[str, Job, dict]]:
     """Each one's name, our job, and the jobs of ours that are set beside it."""
     model = arguments.model or (GPU_MODEL if machine.gpus else SMALL_MODEL)
-    short = TRL_SHORT | arguments.trl
-    long = TRL_LONG | {"gradient_checkpointing": bool(machine.gpus)} | arguments.trl
+    # On a GPU, run --search first, and give its result as --trl.
+    short = TRL_SHORT | ({"attention": "sdpa"} if machine.gpus else {}) | arguments.trl
+    long = TRL_LONG | (_TRL_LONG_ON_A_GPU if machine.gpus else {}) | arguments.trl
     reference = Job("our", model, steps=arguments.steps, trl=short)
     yield "reference", reference, {}
     yield "reference-vllm", replace(reference, engine="vllm"), {}
@@ -40,10 +42,10 @@ def workloads(arguments: argparse.Namespace, machine: Machine) -> Iterator[tuple
     revising = (*demo.overrides, f"revision.model={reflection}")
     yield "demo-rea-vllm", replace(demo, method="rea", overrides=revising), {}
 
-    size = ("rollout.prompts_per_step=4", f"rollout.max_tokens={16384 if machine.gpus else 1536}")
-    uneven = replace(reference, engine="vllm", overrides=size, trl=long)
+    size = ("rollout.prompts_per_step=4", f"rollout.max_tokens={16384 if machine.gpus else 1024}")
+    uneven = replace(reference, engine="vllm", overrides=size, steps=arguments.steps + 1, trl=long)
     in_turn = replace(uneven, overrides=(*size, "rollout.overlap=false"))
-    lagging = replace(uneven, overrides=(*size, "rollout.max_lag=1"), steps=arguments.steps + 1)
+    lagging = replace(uneven, overrides=(*size, "rollout.max_lag=1"))
     yield "uneven-vllm", uneven, {"no overlap": in_turn, "lag 1": lagging}
 
     if arguments.traces:
@@ -57,23 +59,23 @@ def workloads(arguments: argparse.Namespace, machine: Machine) -> Iterator[tuple
     yield "untuned", replace(reference, model=other, overrides=("data.source=math500", *size)), {}
 
 
-def report(name: str, side: str, figures: Figures | None, theirs: Figures | None) -> None:
+def report(name: str, side: str, figures: Figures | None, *baselines: float | None) -> None:
     if not figures:
         print(f"| {name} | {side} | failed |", flush=True)
         return
     tokens, seconds = figures["sampled_tokens"], figures["seconds"]
     phases = [figures.get(f"seconds/{phase}", 0) for phase in _PHASES]
-    ratio = f"{tokens / seconds / _rate(theirs):.2f}" if theirs else ""
+    ratios = [f"{tokens / seconds / rate:.2f}" if rate else "" for rate in baselines]
     shares = [f"{figures['accuracy']:.0%} correct"] if figures.get("accuracy") else []
     shares += [f"{figures['revised']:.0f} revised"] if "revised" in figures else []
-    cells = [name, side, f"{tokens / seconds:.0f}", ratio, f"{tokens:,.0f}"]
+    cells = [name, side, f"{tokens / seconds:.0f}", *ratios, f"{tokens:,.0f}"]
     cells += [f"{each:.1f}" for each in (*phases, seconds - sum(phases), figures["peak"])]
     cells += [f"{tokens / seconds / figures['limit']:.0%} of {figures['limit']:.0f}"]
     print("|", " | ".join([*cells, ", ".join(shares)]), "|", flush=True)
 
 
-def _rate(figures: Figures) -> float:
-    return figures["sampled_tokens"] / figures["seconds"]
+def _rate(figures: Figures | None, without: str = "") -> float | None:
+    return figures and figures["sampled_tokens"] / (figures["seconds"] - figures.get(without, 0))
 
 
 def _make_demo_models(folder: Path) -> None:
@@ -107,14 +109,29 @@ def main() -> None:
         _make_demo_models(arguments.demo.resolve())
 
     print(f"TRL {version('trl')}, on {machine.device_name} with {torch.get_num_threads()} threads")
-    columns = ("workload", "trainer", "tokens/s", "ratio", "tokens", *_PHASES, "the rest")
+    columns = (
+        "workload",
+        "trainer",
+        "tokens/s",
+        "x TRL",
+        "x its GRPO",
+        "tokens",
+        *_PHASES,
+        "the rest",
+    )
     columns += ("peak GB", "of the limit", "responses")
     print("\n|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    plain: dict[tuple, float | None] = {}
     for name, (job, beside) in chosen.items():
         theirs = measure(replace(job, side="trl"))
-        report(name, "TRL", theirs, None)
+        report(name, "TRL", theirs, None, None)
+        # Its PEAR step is its plain step and one pass, and REA-RL's has the same problems.
+        kind = job.model, job.engine
+        if job.method == "pear":
+            plain[kind] = _rate(theirs, without="seconds/score")
         for side, each in {"**ours**": job, **{f"ours, {k}": j for k, j in beside.items()}}.items():
-            report(name, side, measure(each), theirs)
+            same = _rate(theirs) if each.method == job.method else None
+            report(name, side, measure(each), same, plain.get(kind))
 
 
 main()

@@ -214,7 +214,11 @@ class _Generator(Sampler):
         else:
             trainer.generation_config.max_new_tokens = limit
         prompts = [list(each.prompt_ids) for each in requests.values() for _ in range(each.samples)]
+        # Whichever attention trains fastest, this one generates fastest.
+        training = trainer.model.config._attn_implementation
+        trainer.model.set_attn_implementation("sdpa")
         responses, logprobs, _ = trainer._generate_single_turn(prompts, None, 1)
+        trainer.model.set_attn_implementation(training)
         rows = zip(responses, logprobs or [[0.0] * len(each) for each in responses], strict=True)
         for ticket, request in requests.items():
             own = [next(rows) for _ in range(request.samples)]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -33,9 +34,7 @@ def measure(job: Job) -> Figures | None:
     return None
 
 
-class _HostPeak(Thread):
-    """Of this process and its children together, with shared pages counted once."""
-
+class _Peak(Thread):
     def __init__(self) -> None:
         super().__init__(daemon=True)
         self.bytes = 0
@@ -43,14 +42,18 @@ class _HostPeak(Thread):
     def run(self) -> None:
         while True:
             time.sleep(0.5)
-            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            try:
-                sizes = [process.memory_info() for process in family]
-            except psutil.Error:
-                continue
-            shared = [size.shared for size in sizes]
-            private = sum(size.rss for size in sizes) - sum(shared)
-            self.bytes = max(self.bytes, private + max(shared))
+            with suppress(psutil.Error):  # a child has ended
+                self.bytes = max(self.bytes, _in_use())
+
+
+def _in_use() -> int:
+    """On the GPU, or else in this process and its children, with shared pages counted once."""
+    if torch.cuda.is_available():
+        free, total = torch.cuda.mem_get_info()
+        return total - free
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    sizes = [process.memory_info() for process in family]
+    return sum(size.rss - size.shared for size in sizes) + max(size.shared for size in sizes)
 
 
 def _limit(job: Job) -> float:
@@ -67,16 +70,15 @@ def _limit(job: Job) -> float:
 def _work(job: Job) -> Figures:
     tune_process(choose_device())
     limit = _limit(job)
-    (host := _HostPeak()).start()
+    (peak := _Peak()).start()
     side = import_module(f"benchmarks.speed.{job.side}_side")
     with tempfile.TemporaryDirectory() as folder:
         _, *steps = side.steps(job, job.config(str(Path(folder, "run"))), 1 + job.steps)
     if not all(step["grad_norm"] > 0 for step in steps):
         raise RuntimeError("a step had no gradient, so its time says nothing")
     keys = [key for key in steps[0] if all(step.get(key) is not None for step in steps)]
-    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else host.bytes
     means = {key: fmean(step[key] for step in steps) for key in keys}
-    return means | {"peak": peak / 1e9, "limit": limit}
+    return means | {"peak": peak.bytes / 1e9, "limit": limit}
 
 
 if __name__ == "__main__":

@@ -20,9 +20,8 @@ from grpo.hardware import tune_process
 from grpo.jobs.subject import Subject
 from grpo.jobs.traces import as_if_sampled
 from grpo.learning.scorer import Scorer, frozen_network
-from grpo.learning.settings import LearnerSettings
 from grpo.machine import Machine
-from grpo.memory import MemoryPlan, plan_memory
+from grpo.memory import MemoryPlan, plan_inference
 from grpo.placement import Wanted
 from grpo.ranks import Ranks
 from grpo.revision.finish import Cut, Finisher
@@ -57,15 +56,8 @@ def score(
         context = _ROOM + max(len(i.rollout.prompt_ids + i.rollout.response_ids) for i in items)
 
         def plan(engines: list[Wanted]) -> MemoryPlan:
-            return plan_memory(
-                Machine.here(ranks),
-                subject.base,
-                LearnerSettings(precision=settings.precision),
-                context=context,
-                reference=False,
-                engines=engines,
-                role=None if engines else "score",
-            ).checked("analysing")
+            sizes = subject.base, settings.precision, context
+            return plan_inference(Machine.here(ranks), *sizes, engines).checked("analysing")
 
         wanted = Wanted(subject.base, settings.rollout, context, len(items), 1, trained=False)
         scoring, (engine,) = plan([]), plan([wanted]).engines

@@ -46,7 +46,8 @@ def distill(config: DistillConfig) -> Path:
             tune_process(ranks.device, ranks.local_count)
             learner = Learner(config.model, train, plan.learner, ranks, seed=config.seed)
             run.adopt(learner)
-            _take_steps(run, learner, layout, traces, taught, config)
+            with run.saving_on_failure(learner):
+                _take_steps(run, learner, layout, traces, taught, config)
             unseen = traces.take(held_out)
             figures = agreement(unseen, predict(learner, layout, unseen))
             with run.export(learner, layout.chat.tokenizer) as destination:
@@ -73,13 +74,13 @@ def _take_steps(
         for step in range(run.start.step + 1, run.steps + 1):
             loss = teach(learner, layout, traces.take(batches[step - 1]))
             rate = train.learning_rate(step, run.steps)
-            norm = learner.optimizer.step(rate)
+            norm = learner.step(rate)
             if run.ranks.is_main:
                 run.folder.record({"step": step, "lr": rate, "loss": loss, "grad_norm": norm})
             bar.advance()
             place = f"{step:>{len(str(run.steps))}}/{run.steps}"
             say(f"step {place}  loss {loss:.3f}  {bar.time_left()}")
-            run.checkpoint_if_due(learner, Position(step))
+            run.step_taken(learner, Position(step))
 
 
 def _described(figures: dict[str, float | None]) -> str:

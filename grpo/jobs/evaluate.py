@@ -16,10 +16,9 @@ from grpo.evaluation.settings import PAPERS_MAX_TOKENS
 from grpo.evaluation.summary import summary_table
 from grpo.hardware import tune_process
 from grpo.jobs.subject import Subject
-from grpo.learning.settings import LearnerSettings
 from grpo.lifeline import together
 from grpo.machine import Machine
-from grpo.memory import MemoryPlan, plan_memory
+from grpo.memory import MemoryPlan, plan_inference
 from grpo.models import weights_digest
 from grpo.placement import Wanted
 from grpo.ranks import Ranks
@@ -131,12 +130,5 @@ def _variant(config: EvalConfig) -> str:
 def plan_evaluation(
     config: EvalConfig, machine: Machine, context: int, responses: int
 ) -> MemoryPlan:
-    return plan_memory(
-        machine,
-        config.model,
-        LearnerSettings(precision=config.precision),
-        context=context,
-        reference=False,
-        engines=[Wanted(config.model, config.rollout, context, responses, 1, trained=False)],
-        role=None,
-    )
+    wanted = Wanted(config.model, config.rollout, context, responses, 1, trained=False)
+    return plan_inference(machine, config.model, config.precision, context, [wanted])

@@ -20,10 +20,9 @@ from grpo.hardware import tune_process
 from grpo.jobs.traces import as_if_sampled, from_row, supplied_response
 from grpo.journal import Journal, Progress, Row, Work
 from grpo.learning.scorer import Scorer, frozen_network
-from grpo.learning.settings import LearnerSettings
 from grpo.lifeline import together
 from grpo.machine import Machine
-from grpo.memory import MemoryPlan, Role, plan_memory
+from grpo.memory import MemoryPlan, plan_inference
 from grpo.models import weights_digest
 from grpo.placement import Wanted
 from grpo.ranks import Ranks
@@ -43,33 +42,18 @@ _LABELLING = {"detector", "model", "gold", "min_chunk", "max_chunk"}
 def plan_sampling(config: TraceConfig, machine: Machine, context: int) -> MemoryPlan:
     rollout = config.rollout
     wanted = Wanted(config.model, rollout, context, rollout.prompts_per_step, rollout.group_size)
-    return _plan(config, machine, context, [wanted], role=None)
+    return plan_inference(machine, config.model, config.precision, context, [wanted])
 
 
 def plan_labelling(config: TraceConfig, machine: Machine, context: int) -> MemoryPlan:
     wanted = wanted_engines(config.revision, config.traces_at_once)
-    return _plan(config, machine, context, wanted, role=None if wanted else "score")
+    return plan_inference(machine, config.model, config.precision, context, wanted)
 
 
 def check_labeller(config: TraceConfig) -> None:
     if config.revision.cut == "fixed":
         raise UserError("revision.cut=fixed asks no detector, so there is nothing to label")
     check_detector(config.revision)
-
-
-def _plan(
-    config: TraceConfig, machine: Machine, context: int, engines: list[Wanted], role: Role
-) -> MemoryPlan:
-    settings = LearnerSettings(precision=config.precision)
-    return plan_memory(
-        machine,
-        config.model,
-        settings,
-        context=context,
-        reference=False,
-        engines=engines,
-        role=role,
-    )
 
 
 class Labelling:

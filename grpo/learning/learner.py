@@ -1,14 +1,20 @@
 """The policy under training. It scores tokens and follows the gradient of any loss on them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from grpo import stopping
+from grpo.errors import NotFinite, RunError
+from grpo.hardware import is_out_of_memory
 from grpo.learning.lora import adapter_name, add_adapters, export_merged
 from grpo.learning.network import TreeNetwork
 from grpo.learning.optimizer import MasterOptimizer, Optimizer
@@ -17,10 +23,15 @@ from grpo.learning.settings import LearnerSettings
 from grpo.learning.zero import ZeroOptimizer, shard_frozen
 from grpo.models import load_model, no_progress_bars
 from grpo.plans import TRAINING_SLACK, LearnerPlan
-from grpo.ranks import Ranks
+from grpo.ranks import Ranks, on_every_rank
 from grpo.trees.packing import Example, Tree, count_nodes, filler
 
 E = TypeVar("E", bound=Example)
+T = TypeVar("T")
+
+_LEAST_BUDGET = 256
+
+logger = logging.getLogger(__name__)
 
 
 class Learner(Scorer):
@@ -45,6 +56,10 @@ class Learner(Scorer):
         optimizer = ZeroOptimizer if plan.zero_stage else MasterOptimizer
         self.optimizer: Optimizer = optimizer(network, trained, settings, ranks)
         super().__init__(self.optimizer.network, plan, ranks)
+        self.moved = False
+        """Set when a step begins, for whoever must know that the weights are between two states."""
+        self.out_of_memory = 0
+        self._passes: list[Callable] = []  # since the last step
         self.reference: Callable | None = None
         if reference and self.adapted:
             self.reference = self.network
@@ -57,10 +72,11 @@ class Learner(Scorer):
         self, examples: Sequence[E], loss: Callable[[E, Scores], Tensor]
     ) -> tuple[float, list[Scores]]:
         """Add the gradient of the sum of the examples' losses. Returns that sum and the scores."""
-        trees = self._pack(examples, TRAINING_SLACK) if examples else [filler(self.ranks.device)]
-        return self._accumulate(
-            examples, trees, lambda held: [loss(examples[i], scores) for i, scores in held.items()]
-        )
+
+        def losses(held: dict[int, Scores]) -> list[Tensor]:
+            return [loss(examples[index], scores) for index, scores in held.items()]
+
+        return self._add_pass(partial(self._accumulate, examples, losses))
 
     def accumulate_bundles(
         self, bundles: Sequence[Sequence[Example]], loss: Callable[[int, list[Scores]], Tensor]
@@ -73,9 +89,21 @@ class Learner(Scorer):
             whole = groupby(sorted(held), key=numbers.__getitem__)
             return [loss(number, [held[index] for index in own]) for number, own in whole]
 
-        total, scores = self._accumulate(examples, self._pack(examples, 1, numbers), losses)
+        total, scores = self._add_pass(partial(self._accumulate, examples, losses, numbers))
         remaining = iter(scores)
         return total, [list(islice(remaining, len(bundle))) for bundle in bundles]
+
+    def score(self, examples: Sequence[Example]) -> list[Scores]:
+        return self._retrying(partial(super().score, examples))
+
+    def step(self, learning_rate: float, denominator: float = 1) -> float:
+        """Follow the gradient so far, over `denominator`. Returns its norm before clipping."""
+        stopping.postpone(True)
+        self.moved, self._passes = True, []
+        try:
+            return self.optimizer.step(learning_rate, denominator)
+        except NotFinite as error:
+            raise on_every_rank(error) from None
 
     def holds_at_once(self, examples: Sequence[Example]) -> bool:
         return count_nodes(examples) <= self.plan.micro_batch_tokens
@@ -105,14 +133,57 @@ class Learner(Scorer):
             if network and hasattr(network, "destroy"):
                 network.destroy()
 
+    def _add_pass(self, run: Callable[[], T]) -> T:
+        """A pass that fails has added an unknown part of its gradient, so all are taken again."""
+        failures = self.out_of_memory
+
+        def attempt() -> T:
+            if self.out_of_memory > failures:
+                cast(MasterOptimizer, self.optimizer).forget_gradient()
+                for earlier in self._passes:
+                    earlier()
+            return run()
+
+        result = self._retrying(attempt)
+        self._passes.append(run)
+        return result
+
+    def _retrying(self, work: Callable[[], T]) -> T:
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._halve_budget(error)
+
+    def _halve_budget(self, error: Exception) -> None:
+        plan, cause = self.plan, str(error).partition("\n")[0]
+        if plan.zero_stage:  # the other ranks are in the middle of an exchange
+            raise RunError(
+                f"the learner ran out of memory: {cause}\nResume with train.micro_batch_tokens="
+                f"{plan.micro_batch_tokens // 2} and train.gradient_checkpointing=true."
+            ) from None
+        if plan.micro_batch_tokens <= _LEAST_BUDGET and not plan.stored_tokens:
+            raise RunError(
+                f"the learner ran out of memory even on one response at a time: {cause}\nFree "
+                "the device's memory, or resume with rollout.overlap=false or on more GPUs."
+            ) from None
+        half = plan.micro_batch_tokens // 2 or 1
+        stored = min(plan.stored_tokens, half) if half > _LEAST_BUDGET else 0
+        self.plan = replace(plan, micro_batch_tokens=half, stored_tokens=stored)
+        cast(TreeNetwork, self.network).plan = self.plan
+        self.out_of_memory += 1
+        logger.warning(f"Out of memory: trying again with micro-batches of {half:,} tokens.")
+
     def _accumulate(
         self,
         examples: Sequence[Example],
-        trees: Iterable[Tree],
         losses_of: Callable[[dict[int, Scores]], list[Tensor]],
+        bundles: Sequence[int] | None = None,
     ) -> tuple[float, list[Scores]]:
-        totals, scored = [], []
-        for tree in trees:
+        totals, scored, trees = [], [], self._pack(examples, TRAINING_SLACK, bundles)
+        for tree in trees if examples else [filler(self.ranks.device)]:
             reference = self._reference_logprobs(tree)
             columns = [*self.network(tree=tree), *reference]
             losses = losses_of(by_example(examples, (tree.members, columns)))

@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from grpo.errors import NotFinite
 from grpo.fusion import add_wider
 from grpo.learning.network import TreeNetwork
 from grpo.learning.settings import LearnerSettings
@@ -83,14 +84,20 @@ class MasterOptimizer:
     def step(self, learning_rate: float, denominator: float = 1) -> float:
         norm = nn.utils.get_total_norm(self.gradients.values()) / denominator
         if not norm.isfinite():
-            raise FloatingPointError(NOT_FINITE)
+            self.forget_gradient()
+            raise NotFinite(NOT_FINITE)
         clip = min(1, self.max_norm / (float(norm) + 1e-6)) if self.max_norm else 1
         torch._foreach_mul_(list(self.gradients.values()), clip / denominator)
         self.adam.param_groups[0]["lr"] = learning_rate
         self.adam.step()
-        self.adam.zero_grad(set_to_none=False)
+        self.forget_gradient()
         self._refresh_working_copies()
         return float(norm)
+
+    def forget_gradient(self) -> None:
+        self.adam.zero_grad(set_to_none=False)
+        for parameter in self.working.values():
+            parameter.grad = None
 
     def working_weights(self) -> Named:
         return ((name, parameter.data) for name, parameter in self.working.items())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from grpo import stopping
 from grpo.learning.network import TreeNetwork
 from grpo.models import load_model
 from grpo.plans import SCORING_SLACK, LearnerPlan
@@ -29,6 +30,7 @@ class Scorer:
 
     def __init__(self, network: Callable, plan: LearnerPlan, ranks: Ranks) -> None:
         self.network, self.plan, self.ranks = network, plan, ranks
+        self.before_micro_batch: Callable[[], None] = lambda: None
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example]) -> list[Scores]:
@@ -43,7 +45,10 @@ class Scorer:
         self, examples: Sequence[Example], slack: float, bundles: Sequence[int] | None = None
     ) -> Iterator[Tree]:
         ranks, budget = self.ranks, self.plan.micro_batch_tokens
-        return pack(examples, budget, ranks.device, ranks.index, ranks.count, slack, bundles)
+        for tree in pack(examples, budget, ranks.device, ranks.index, ranks.count, slack, bundles):
+            stopping.check(ranks)
+            self.before_micro_batch()
+            yield tree
 
     def _of_all_ranks(self, examples: Sequence[Example], own: list[Scored]) -> list[Scores]:
         """Only now does the host wait for the device."""

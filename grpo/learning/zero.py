@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from grpo.errors import NotFinite
 from grpo.learning.network import TreeNetwork
 from grpo.learning.optimizer import MOMENTS, NOT_FINITE, Named, Read, adamw
 from grpo.learning.settings import LearnerSettings
@@ -54,7 +55,7 @@ class ZeroOptimizer:
         self.engine.step()
         self.engine.optimizer.custom_loss_scaler = False
         if not self.engine.was_step_applied():
-            raise FloatingPointError(NOT_FINITE)
+            raise NotFinite(NOT_FINITE)
         return float(self.engine.get_global_grad_norm())
 
     def working_weights(self) -> Named:

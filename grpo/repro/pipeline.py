@@ -109,7 +109,7 @@ class Pipeline:
             distilled_from=distilled_from,
         )
         model = Path(config.output_dir, "model")
-        return Stage(name, about, run, model, config.model_dump(mode="json"), plan, apart)
+        return Stage(name, about, run, model, config.as_stored(), plan, apart)
 
     def testing(self, name: str, prompted: Config, trained: bool) -> Stage:
         """Of the run's result or of its starting model, with the run's prompt for both."""

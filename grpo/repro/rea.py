@@ -160,7 +160,7 @@ class Groundwork:
             options = json.loads(file.read_text())
             return [f"rewards.reflection.threshold={options['threshold']!r}"] if options else []
 
-        about, settings = "measure how often the responses reflect", train.model_dump(mode="json")
+        about, settings = "measure how often the responses reflect", train.as_stored()
         return Stage(name, about, measure, file, settings["rewards"]), overrides
 
     def keep_solved(self, file: Path) -> None:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from grpo.errors import NotFinite
+
 
 def draw_tokens(
     logits: Tensor, uniforms: Tensor, temperature: float, top_p: float
@@ -36,5 +38,5 @@ def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
     # In fp32 the running sum would round away the long tail of a large vocabulary.
     cumulative = weights.cumsum(-1, dtype=torch.float64)
     if not cumulative[:, -1].isfinite().all():
-        raise FloatingPointError("the model's logits are not finite")
+        raise NotFinite("the model's logits are not finite")
     return torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)

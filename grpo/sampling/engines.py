@@ -1,11 +1,13 @@
 """One model's engines on all the ranks, used as one."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from grpo import stopping
 from grpo.core import PerToken
 from grpo.plans import EnginePlan
 from grpo.ranks import Ranks
@@ -17,7 +19,7 @@ Ticket = int | None  # None for a request that another rank has
 Progress = Callable[[int, int], None]
 """Hears how many of its requests this rank has finished, and of how many."""
 
-_ROLL_CALL_SECONDS = 0.1
+_ROLL_CALL_SECONDS = 0.5
 
 
 def ignore(done: int, total: int) -> None:
@@ -52,15 +54,15 @@ class Engines:
         """Wait until all are finished, or those that are hold so many `tokens`."""
         own = {ticket: number for number, ticket in tickets.items() if ticket is not None}
         total, size = len(own), 0
-        patience = _ROLL_CALL_SECONDS if tokens and self.ranks.count > 1 else None
         finished: Finished = {}
         while len(finished) < len(tickets) and not (tokens and size >= tokens):
+            stopping.check(self.ranks)
             some: Finished = {}
-            while own:
-                some |= {own.pop(t): each for t, each in self.own.collect(own, patience).items()}
-                on_group(total - len(own), total)
-                if tokens:
-                    break
+            roll_call = time.monotonic() + _ROLL_CALL_SECONDS
+            while own and time.monotonic() < roll_call and not (tokens and some):
+                if ended := self.own.collect(own, _ROLL_CALL_SECONDS):
+                    some |= {own.pop(ticket): each for ticket, each in ended.items()}
+                    on_group(total - len(own), total)
             for share in self.ranks.gather(some):
                 finished |= share
                 size += sum(len(each.token_ids) for group in share.values() for each in group)

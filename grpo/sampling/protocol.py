@@ -87,6 +87,9 @@ class Sampler(ABC):
         """Around other heavy work, during which it goes on with its requests if it can."""
         return nullcontext()
 
+    def check_on_background(self) -> None:  # noqa: B027
+        """Now and then within that work, so that it can give back what it no longer needs."""
+
     def close(self) -> None:  # noqa: B027
         """End whatever was started."""
 

@@ -32,9 +32,9 @@ class EngineSettings(Settings):
 
 
 class RolloutSettings(EngineSettings):
-    prompts_per_step: PositiveInt = 128
+    prompts_per_step: PositiveInt = Field(128, le=2**16)
     """Problems in a step."""
-    group_size: PositiveInt = 8
+    group_size: PositiveInt = Field(8, le=2**12)
     """Responses sampled for each problem."""
     max_tokens: PositiveInt = 16384
     """A response is cut off here, or where the model's context ends."""
@@ -46,5 +46,5 @@ class RolloutSettings(EngineSettings):
     """Drop groups whose rewards tie, and sample new problems in their place this many times."""
     overlap: Literal["auto"] | bool = "auto"
     """Keep the sampler in memory while the learner works: true, false, or `auto` where it pays."""
-    max_lag: NonNegativeInt = 0
+    max_lag: NonNegativeInt = Field(0, le=16)
     """Sample up to this many steps ahead of training. It needs overlap and importance weights."""

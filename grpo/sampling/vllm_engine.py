@@ -18,6 +18,7 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
 from grpo.core import PerToken, TokenIds
+from grpo.errors import NotFinite
 from grpo.hardware import tune_process
 from grpo.plans import VLLM_ADAPTER_RANKS, EnginePlan
 from grpo.processes import die_with_parent
@@ -146,7 +147,7 @@ class Engine:
         if len(logprobs) != len(ids) or output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM gave an incomplete response ({output.finish_reason})")
         if not np.isfinite(logprobs).all():
-            raise FloatingPointError("the model's logits are not finite")
+            raise NotFinite("the model's logits are not finite")
         return Completion(ids, logprobs, ids[-1] not in self.end_ids, version)
 
     def _swap_adapter(self) -> None:
@@ -180,6 +181,7 @@ def options(plan: EnginePlan, device_type: str) -> dict[str, Any]:
     chosen: dict[str, Any] = {
         "model": plan.model,
         "dtype": plan.dtype,
+        "load_format": "safetensors",  # never a pickle
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # not the model's own top-k or repetition penalty
         "logprobs_mode": "raw_logprobs",

@@ -1,6 +1,7 @@
 """The program of an engine's process: it obeys the trainer, and decodes between commands."""
 
 import os
+import signal
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,8 @@ def serve(trainer: Connection) -> None:
 
 if __name__ == "__main__":
     die_with_parent()
+    # A scheduler sends it to every process of a job. The trainer saves, then ends this one.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.set_inheritable(descriptor := int(sys.argv[1]), False)
     try:
         serve(Connection(descriptor))

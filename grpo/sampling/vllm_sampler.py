@@ -23,7 +23,7 @@ from grpo.errors import RunError
 from grpo.plans import EnginePlan
 from grpo.processes import import_path, python_module
 from grpo.sampling.bucket import SharedMemory
-from grpo.sampling.protocol import Completion, Reading, Request, Sampler
+from grpo.sampling.protocol import Completion, Finished, Reading, Request, Sampler
 
 _LOG_LINES = 25
 # An engine is no rank of the run. The allocator's expandable segments would break its sleep.
@@ -66,6 +66,7 @@ class VLLMSampler(Sampler):
     ) -> None:
         super().__init__()
         self._memory, self._sleeps = SharedMemory(), plan.sleeps
+        self._all_threads = 0  # while they are split
         self._shares_cores = device.type == "cpu" and not plan.gpus
         self._engines = [
             _Process(plan.model, gpus, device, self._finish, on_death) for gpus in gpus_of_engines
@@ -80,7 +81,8 @@ class VLLMSampler(Sampler):
 
     def read(self, readings: Sequence[Reading]) -> list[PerToken]:
         self._use_temperature(1.0)
-        numbered, results = self._number(readings), {}
+        numbered = self._number(readings)
+        results: Finished = {}
         self._deal("start_reading", numbered)
         while waiting := numbered.keys() - results.keys():
             results |= self.collect(waiting)
@@ -104,16 +106,28 @@ class VLLMSampler(Sampler):
     def in_background(self) -> Iterator[None]:
         """On a CPU each side takes half the threads. With more, they would wait for each other."""
         threads = torch.get_num_threads()
-        if not (self._shares_cores and self._unfinished and threads > 1):
-            yield
-            return
-        self._call("use_threads", threads // 2)
-        torch.set_num_threads(threads - threads // 2)
+        if self._shares_cores and self._unfinished and threads > 1:
+            self._call("use_threads", threads // 2)
+            torch.set_num_threads(threads - threads // 2)
+            self._all_threads = threads
+            self.check_on_background()
         try:
             yield
         finally:
+            self._take_threads_back()
+
+    def check_on_background(self) -> None:
+        if self._all_threads:
+            self._advance(0)
+            if not self._unfinished:
+                self._take_threads_back()
+
+    def _take_threads_back(self) -> None:
+        if threads := self._all_threads:
+            self._all_threads = 0
             torch.set_num_threads(threads)
-        self._call("use_threads", threads)
+            for engine in self._engines:
+                engine.send("use_threads", threads)
 
     def close(self) -> None:
         for engine in self._engines:

@@ -45,7 +45,7 @@ def _run_decoder(
 
 def _run_layer_or_recompute(layer: Any, hidden: Tensor, *, recompute: bool, **inputs: Any) -> Any:
     """Inside the module's call, where ZeRO-3 has gathered its weights."""
-    run = partial(_run_layer, layer, **inputs)
+    run: Callable = partial(_run_layer, layer, **inputs)
     if recompute:
         return checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=False)
     return run(hidden)

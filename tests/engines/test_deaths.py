@@ -7,6 +7,7 @@ from ipaddress import ip_address
 import launching
 import psutil
 import pytest
+from builders import json_lines
 from launching import Running, train_arguments
 
 pytestmark = pytest.mark.engines
@@ -47,12 +48,27 @@ def test_a_killed_engine_whose_rank_is_waiting_for_another(stalled):
         assert "on rank 1 was killed by SIGKILL" in run.failure()
 
 
-def test_a_killed_engine_while_its_only_rank_is_busy(stalled):
-    with stalled(VLLM, launcher=False) as run:
-        run.family[0].kill()
-        output = run.failure()
-    assert "error: the vLLM engine of" in output
-    assert "Traceback" not in output
+@pytest.mark.parametrize("victim", ["engine", "all"])
+def test_a_run_is_saved_when_its_engine_dies_or_a_scheduler_ends_it(wide_models, tmp_path, victim):
+    many = "train.steps=9000", "train.checkpoint_every=9000", "rollout.max_lag=1"
+    flag, run = tmp_path / "stalled", tmp_path / "run"
+    arguments = train_arguments(wide_models(), run, VLLM, *many)
+    if victim == "engine":
+        command = [sys.executable, *arguments, f"rewards.builders:stall={{flag: {flag}, after: 6}}"]
+    else:
+        command, flag = launching.command(*arguments), run / "rollouts/step-000002.jsonl"
+    with Running(command, tmp_path / "log") as running:
+        running.wait_for(flag.exists)
+        if victim == "engine":
+            running.family[0].kill()
+        else:
+            for process in (running.process, *running.family):
+                process.terminate()
+        output = running.failure()
+    assert ("error: the vLLM engine of" if victim == "engine" else "Interrupted.") in output
+    assert victim == "all" or "Traceback" not in output  # the launcher prints its own
+    (checkpoint,) = run.glob("checkpoints/*")
+    assert int(checkpoint.name[-6:]) == len(json_lines(run, "metrics.jsonl")) >= 2
 
 
 def test_a_killed_worker_of_an_idle_engine(stalled):
@@ -81,10 +97,11 @@ def test_ctrl_c_is_no_error(stalled):
 
 
 def test_a_bad_reward_on_one_rank(model, tmp_path):
-    arguments = train_arguments(model, tmp_path, "rewards.builders:nan_on_rank_1={}")
+    arguments = train_arguments(model, tmp_path, "rewards.builders:nan_on_rank_1.after=2")
     result = launching.run(*arguments, check=False)
     assert result.returncode
     assert "reward builders:nan_on_rank_1 on problem" in result.stderr
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000002"]
 
 
 def test_an_engine_that_cannot_start_gives_its_reason(model, tmp_path):

@@ -1,0 +1,245 @@
+"""Stops and faults in a run. Each is survived and counted, or ends it with the last step saved."""
+
+import os
+import pickle
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from itertools import count
+from pathlib import Path
+
+import builders
+import launching
+import pytest
+import torch
+from builders import PROBLEMS, json_lines, untied
+from safetensors.torch import load_file
+
+from grpo import Config, GRPOTrainer, UserError, stopping
+from grpo.cli import main
+from grpo.errors import RunError, Stopped
+from grpo.learning.learner import Learner
+from grpo.learning.network import TreeNetwork
+from grpo.learning.optimizer import MasterOptimizer
+from grpo.rewards import needs_entropy
+from grpo.run_folder import RunFolder
+from grpo.sampling.embedded import EmbeddedSampler
+
+
+def train(model, folder, *overrides, rewards=(untied,)):
+    return GRPOTrainer(builders.config(model, folder, *overrides), rewards, PROBLEMS).train()
+
+
+def saved_steps(folder):
+    return [int(path.name[-6:]) for path in folder.glob("checkpoints/*")]
+
+
+def assert_same_run(first, second):
+    assert json_lines(first, "rollouts/*") == json_lines(second, "rollouts/*")
+    weights = (load_file(folder / "model/model.safetensors") for folder in (first, second))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def in_step_3(folder, monkeypatch, owner, method, happen):
+    """Make something happen once, in the first call of a method in the third step."""
+    original, happened = getattr(owner, method), []
+
+    def patched(*arguments, **keywords):
+        if len(json_lines(folder, "metrics.jsonl")) == 2 and not happened:
+            happened.append(happen())
+        return original(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, method, patched)
+
+
+@pytest.mark.parametrize(
+    ("number", "owner", "method", "saved"),
+    [
+        (signal.SIGTERM, EmbeddedSampler, "_decode", 2),
+        (signal.SIGINT, TreeNetwork, "forward", 2),
+        (signal.SIGTERM, MasterOptimizer, "step", 3),  # between two uses of a batch
+        (signal.SIGINT, RunFolder, "record", 3),
+    ],
+)
+def test_a_signal_saves_the_last_whole_step_and_a_resume_gives_the_same_bits(
+    model, tmp_path, monkeypatch, number, owner, method, saved
+):
+    overrides = "train.steps=4", "train.epochs_per_batch=2", "train.micro_batch_tokens=200"
+    rewards, run = [builders.noisy], tmp_path / "stopped"
+    train(model, tmp_path / "whole", *overrides, rewards=rewards)
+    in_step_3(run, monkeypatch, owner, method, lambda: signal.raise_signal(number))
+    with pytest.raises(Stopped):
+        train(model, run, *overrides, rewards=rewards)
+    assert saved_steps(run) == [saved]
+    train(model, run, *overrides, rewards=rewards)
+    assert_same_run(run, tmp_path / "whole")
+
+
+@pytest.mark.parametrize("launcher", [False, True])
+def test_sigterm_to_the_command_or_its_launcher_saves(model, tmp_path, launcher):
+    run = tmp_path / "run"
+    many = "train.steps=9000", "train.checkpoint_every=9000"
+    arguments = launching.train_arguments(model, run, *many)
+    alone = launching.command(*arguments, launch="one-gpu.yaml")
+    with launching.Running(
+        alone if launcher else [sys.executable, *arguments], run.parent / "log"
+    ) as it:
+        it.wait_for((run / "rollouts/step-000002.jsonl").exists)
+        it.process.terminate()
+        assert "Interrupted." in it.failure()
+    assert it.process.returncode == 143
+    assert saved_steps(run) == [len(json_lines(run, "metrics.jsonl"))]
+
+
+def hang(group):
+    try:
+        threading.Event().wait()
+    except Exception:
+        return untied(group)
+
+
+@pytest.mark.parametrize("in_training", [False, True])
+@pytest.mark.parametrize(
+    ("fault", "error", "cause"),
+    [
+        (lambda group: 1 / 0, ZeroDivisionError, "reward faulty on problem"),
+        (lambda group: [float("nan")] * 4, UserError, "reward faulty on problem.* finite"),
+        (hang, UserError, r"reward faulty on problem.*train\.reward_timeout"),
+    ],
+)
+def test_a_faulty_reward_ends_the_run_and_costs_no_finished_step(
+    model, tmp_path, fault, error, cause, in_training
+):
+    calls = count()
+
+    def faulty(group):
+        return fault(group) if next(calls) == 7 else untied(group)
+
+    rewards, run = [needs_entropy(faulty) if in_training else faulty], tmp_path / "run"
+    with pytest.raises(error, match=cause):
+        train(model, run, "train.reward_timeout=0.3", rewards=rewards)
+    assert saved_steps(run) == [2]
+    train(model, run, rewards=rewards)
+    train(model, tmp_path / "whole", rewards=rewards)
+    assert_same_run(run, tmp_path / "whole")
+
+
+def test_a_signal_does_not_wait_for_a_reward_that_hangs(model, tmp_path, monkeypatch):
+    calls = count()
+    monkeypatch.setattr(stopping, "_PATIENCE_SECONDS", 0.1)
+
+    def stuck(group):
+        if next(calls) < 3:
+            return untied(group)
+        signal.raise_signal(signal.SIGTERM)
+        return hang(group)
+
+    with pytest.raises(Stopped):
+        train(model, tmp_path, rewards=[stuck])
+    assert saved_steps(tmp_path) == [1]
+
+
+def overflowing(first, last):
+    """With no division by the deviation, such rewards make an fp32 gradient infinite."""
+    calls = count()
+    return lambda group: [
+        x * (1e300 if first <= next(calls) // 12 + 1 <= last else 1) for x in untied(group)
+    ]
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_and_counted(model, tmp_path, capsys):
+    for steps in (1, 2, 3):
+        overrides = "train.advantage_std=none", f"train.steps={steps}"
+        train(model, tmp_path / str(steps), *overrides, rewards=[overflowing(2, 2)])
+    one, two, three = (load_file(tmp_path / f"{n}/model/model.safetensors") for n in (1, 2, 3))
+    torch.testing.assert_close(one, two, rtol=0, atol=0)
+    assert all(each.isfinite().all() and (each != two[name]).any() for name, each in three.items())
+    assert [line["skipped_updates"] for line in json_lines(tmp_path, "3/metrics.jsonl")] == [
+        0,
+        1,
+        0,
+    ]
+    assert "NaN" not in (tmp_path / "3/metrics.jsonl").read_text()
+    assert "Step 2: a gradient was not finite" in capsys.readouterr().err
+
+
+def test_a_gradient_that_stays_so_ends_the_run(model, tmp_path):
+    overrides = "train.advantage_std=none", "train.steps=9"
+    with pytest.raises(RunError, match="not finite in 3 steps in a row"):
+        train(model, tmp_path, *overrides, rewards=[overflowing(2, 9)])
+    assert saved_steps(tmp_path) == [4]
+
+
+def test_a_failure_between_two_updates_of_a_batch_saves_no_half_step(model, tmp_path, monkeypatch):
+    step, calls = Learner.step, count()
+    monkeypatch.setattr(Learner, "step", lambda *call: step(*call) / (next(calls) != 4))
+    with pytest.raises(ZeroDivisionError):
+        train(model, tmp_path, "train.epochs_per_batch=2")
+    assert saved_steps(tmp_path) == []
+
+
+def apart(*arguments, before=()):
+    command = [*before, sys.executable, Path(__file__).with_name("faults.py"), *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result
+
+
+def test_a_full_disk_ends_the_run_and_keeps_the_last_checkpoint(model, tmp_path):
+    mount = 'mount -t tmpfs -o size=4m none "$0" && exec "$@"'
+    on_a_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*on_a_small_disk, "true"]).returncode:
+        pytest.skip("needs the right to make a mount namespace")
+    result = apart("full_disk", model, tmp_path, before=on_a_small_disk)
+    first = "step-000001"
+    assert result.stdout.splitlines() == [f"0 {first}", f"1 {first}", f"1 {first}", "0 step-000002"]
+    assert result.stderr.count("No space left on device") == 2
+    assert "checkpoints/step-000002" in result.stderr
+
+
+def test_running_out_of_memory_is_retried_and_gives_the_same_gradient(model):
+    failures, error = apart("out_of_memory", model).stdout.split()
+    assert int(failures) > 0
+    assert float(error) < 1e-5
+
+
+def test_an_unreachable_wandb_is_survived_and_no_secret_is_stored(
+    model, tmp_path, monkeypatch, capsys
+):
+    wandb, run = pytest.importorskip("wandb"), tmp_path / "run"
+    secrets = {"WANDB_API_KEY": "a1b2" * 10, "HF_TOKEN": "hf_" + "c3d4" * 8}
+    homes = {f"WANDB_{kind}_DIR": str(tmp_path / "home") for kind in ("CONFIG", "CACHE", "DATA")}
+    judge = "rewards.builders:judged.api_key=sk-e5f6e5f6"
+    arguments = launching.train_arguments(model, run, judge, "wandb.project=p")[1:]
+    monkeypatch.setattr(sys, "argv", ["grpo", *arguments])
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        server = {"WANDB_BASE_URL": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
+        quick = {"WANDB_INIT_TIMEOUT": "2", "WANDB_ERROR_REPORTING": "false"}
+        for name, value in (secrets | homes | server | quick).items():
+            monkeypatch.setenv(name, value)
+        wandb.teardown()
+        assert main(["train", *arguments]) == 0
+        wandb.teardown()
+
+    assert "wandb did not connect" in capsys.readouterr().err
+    (log,) = run.glob("wandb/offline-run-*/*.wandb")
+    assert b"reward/builders:judged" in log.read_bytes()
+    stored = b"".join(path.read_bytes() for path in run.rglob("*") if path.is_file())
+    assert [each for each in (*secrets.values(), "sk-e5f6e5f6") if each.encode() in stored] == []
+    with pytest.raises(UserError, match="api_key holds a secret"):
+        GRPOTrainer(Config.load(run / "config.yaml"))
+    assert main(["train", "--config", str(run / "config.yaml"), f"{judge}-new"]) == 0
+
+
+def test_a_model_that_is_a_pickle_is_not_opened(model, tmp_path, monkeypatch):
+    theirs = shutil.copytree(model, tmp_path / "theirs")
+    torch.save(load_file(theirs / "model.safetensors"), theirs / "pytorch_model.bin")
+    os.remove(theirs / "model.safetensors")
+    for module, name in ((torch, "load"), (pickle, "load")):
+        monkeypatch.setattr(module, name, lambda *_, **__: pytest.fail("a pickle was opened"))
+    with pytest.raises(UserError, match="safetensors"):
+        train(theirs, tmp_path / "run")

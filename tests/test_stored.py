@@ -1,0 +1,45 @@
+"""What released versions wrote. These files never change, and every later version opens them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import builders
+import pytest
+import torch
+from builders import PROBLEMS, json_lines, untied
+from safetensors.torch import load_file
+
+from grpo import GRPOTrainer
+from grpo.cli import main
+
+LABELLING = ["label", "model=start", "traces=traces.jsonl", "revision.detector=probe"]
+SMALL = ["precision=fp32", "rollout.engine=torch"]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "v1"))
+
+
+def test_a_run_goes_on_as_it_would_have():
+    config = builders.config("start", "run", "train.steps=2")
+    extended = GRPOTrainer(config, [untied], PROBLEMS).train()
+    expected = load_file("after-step-2.safetensors")
+    torch.testing.assert_close(load_file(extended / "model.safetensors"), expected)
+
+
+def test_a_run_and_an_evaluation_are_reported_and_analysed(capsys):
+    assert main(["report", "run", "evaluation", "--output", "report.html"]) == 0
+    assert "What is 0 + 1?" in Path("report.html").read_text()
+    assert main(["analyze", "run", "evaluation"]) == 0
+    assert "evaluation, sums" in capsys.readouterr().out
+
+
+def test_labels_are_complete_and_can_be_distilled():
+    before = json_lines(".", "labels/labels.jsonl")
+    assert main([*LABELLING, "output_dir=labels", "revision.min_chunk=1", *SMALL]) == 0
+    assert json_lines(".", "labels/labels.jsonl") == before
+    own = ["model=start", "labels=labels/labels.jsonl", "train.held_out=0.3", "output_dir=taught"]
+    assert main(["distill", *own]) == 0
+    assert json.loads(Path("taught/held_out.json").read_text())["chunks"] > 0
