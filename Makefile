@@ -68,10 +68,17 @@ format: install
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
-# In the active environment, or else in the one with vLLM's build for CPUs.
-bench: $(if $(ACTIVE),,.venv-engines/installed)
-	$(if $(ACTIVE),$(PYTHON) -m pip install --quiet,$(ENGINES_INSTALL)) --upgrade trl
-	$(if $(ACTIVE),$(PYTHON),$(ENGINES)/python) -m benchmarks.speed $(ARGS)
+# In the active environment, or else in our two: the one with vLLM has an older transformers.
+ifneq ($(ACTIVE),)
+bench:
+	$(PYTHON) -m pip install --quiet --upgrade trl
+	$(PYTHON) -m benchmarks.speed $(ARGS)
+else
+bench: install .venv-engines/installed
+	$(INSTALL) --upgrade trl
+	$(ENGINES_INSTALL) --upgrade trl
+	$(ENGINES)/python -m benchmarks.speed --newest $(BIN)/python $(ARGS)
+endif
 
 # In the active environment, or else in .venv. It installs nothing, so it needs no network.
 gpu-check:

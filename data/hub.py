@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from grpo.data.columns import fold
 from grpo.errors import UserError
 
 if TYPE_CHECKING:
@@ -22,7 +23,9 @@ def load_splits(name: str, subset: str | None) -> dict[str, "Dataset"]:
 
     try:
         splits = load_dataset(name, subset)
-        if (first := next(iter(splits.values()))).info.builder_name == "csv":
+        first = next(iter(splits.values()))
+        indexes_options = {"choices", "options"} & set(map(fold, first.column_names))
+        if first.info.builder_name == "csv" and not indexes_options:
             # Now that the columns are known: inferred types make 7 of `007`, and nothing of `NA`.
             as_text = Features({column: Value("string") for column in first.column_names})
             splits = load_dataset(name, subset, features=as_text, na_filter=False)

@@ -11,6 +11,7 @@ from grpo.core import TARGET_COLUMN, Problem
 from grpo.data import choices
 from grpo.data.cells import as_list, as_text, conversation, gold_answer, written_list
 from grpo.data.columns import WORKED_SOLUTION, Columns, Row, cell, fold
+from grpo.data.files import MAX_LINE_CHARACTERS
 from grpo.data.settings import DataSettings
 from grpo.errors import UserError
 
@@ -135,6 +136,8 @@ def _problem(row: Row, columns: Columns, position: int) -> Problem:
         name = getattr(columns, role)
         raise UserError(f"in {name!r}, {error}. Fix it, or set data.{role}_column.") from None
 
+    if max(len(question), len(answer)) > MAX_LINE_CHARACTERS:
+        raise UserError(f"a cell is longer than {MAX_LINE_CHARACTERS:,} characters")
     if question and answer and not messages:  # a chat is a finished prompt, options included
         question, answer = _with_options(question, answer, row, columns)
     used = (columns.question, columns.id, None if worked else columns.answer)

@@ -23,7 +23,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
 
     def compare(self, gold: str, answer: str, timeout: float) -> bool | None:
-        """Whether the answers are equivalent, or None if time ran out."""
+        """Whether the answers are equivalent, or None if time ran out or the worker died twice."""
         request = json.dumps([gold, answer, timeout]).encode() + b"\n"
         for _ in range(2):  # one death may be chance; a second is this answer's doing
             process = self._process or self._start()
@@ -36,8 +36,8 @@ class Worker:
                 return reply == SAME
             self.stop()
             if reply is None:
-                return None
-        return False
+                break
+        return None
 
     def stop(self) -> None:
         process, self._process = self._process, None

@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from grpo import objective
+from grpo import objective, stopping
 from grpo.config import Config
 from grpo.core import Group, PerRollout, Rollout
 from grpo.errors import NotFinite, Stopped
@@ -116,26 +115,33 @@ class Batch:
     def _reward_and_accumulate(self, groups: Groups) -> None:
         places = list(groups)
         own: dict[int, RewardedGroup] = {}
+        samples: dict[Rollout, Sample] = {}
 
-        def loss(index: int, scores: list[Scores]) -> Tensor:
-            group = groups[places[index]]
-            scored = self._with_scores(group, dict(zip(group.rollouts, scores, strict=True)))
-            # It is called again after running out of memory, and a reward need not repeat itself.
-            rewarded = own[places[index]] = own.get(places[index]) or self._reward(scored)
-            samples = self._samples(rewarded, *self.advantages([rewarded]))
-            losses = list(map(self._loss_of, samples, scores))
-            return torch.stack(losses).sum() if losses else 0 * scores[0].logprobs.sum()
+        def reward(index: int, scores: list[Scores]) -> None:
+            if (place := places[index]) in own:  # it ran out of memory, and is trying again
+                return
+            rollouts = groups[place].rollouts
+            scored = self._with_scores(groups[place], dict(zip(rollouts, scores, strict=True)))
+            own[place] = rewarded = self._reward(scored)
+            weighed = self._samples(rewarded, *self.advantages([rewarded]))
+            samples.update(zip(rollouts, weighed, strict=False))
 
-        total, scores = self.learner.accumulate_bundles([g.rollouts for g in groups.values()], loss)
+        def loss(rollout: Rollout, scores: Scores) -> Tensor:
+            sample = samples.get(rollout)
+            return self._loss_of(sample, scores) if sample else 0 * scores.logprobs.sum()
+
+        bundles = [group.rollouts for group in groups.values()]
+        total, scores = self.learner.accumulate_bundles(bundles, reward, loss)
         self._loss += total
         self._share(own, groups)
         for place, of_group in zip(places, scores, strict=True):
             rewarded = self._rewarded[place]
-            samples = self._samples(rewarded, *self.advantages([rewarded]))
-            self._scored += zip(samples, of_group, strict=False)
+            weighed = self._samples(rewarded, *self.advantages([rewarded]))
+            self._scored += zip(weighed, of_group, strict=False)
 
     def _reward(self, group: Group) -> RewardedGroup:
         """A failure waits for `_share`, where all the ranks can stop together."""
+        self._failure = self._failure or stopping.pending()
         if not self._failure:
             try:
                 return self.rewards(group, self.train.reward_timeout)

@@ -1,9 +1,10 @@
 """A run's settings, gathered from the classes that live beside the code they steer."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import (
     Field,
@@ -14,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from grpo.core import Precision
 from grpo.data.settings import DataSettings
 from grpo.errors import UserError
 from grpo.evaluation.settings import EvalSettings, PeriodicEvalSettings
@@ -61,6 +63,16 @@ class Recipe(Settings):
 
     def as_stored(self) -> dict[str, Any]:
         return without_secrets(self.model_dump(mode="json"))
+
+    def secret_overrides(self) -> list[str]:
+        """They restore what `as_stored` leaves out."""
+        stored = self.as_stored().get("rewards", {})
+        return [
+            f"rewards.{name}.{option}={json.dumps(value)}"
+            for name, options in self.model_dump(mode="json").get("rewards", {}).items()
+            for option, value in options.items()
+            if value != stored[name][option]
+        ]
 
     def to_yaml(self) -> str:
         return to_yaml(self.as_stored())
@@ -116,7 +128,7 @@ class EvalConfig(Recipe):
     eval: EvalSettings
     data: DataSettings = DataSettings()
     rollout: EngineSettings = EngineSettings()
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Precision = "auto"
     """In which the model computes."""
 
 
@@ -128,7 +140,7 @@ class TraceConfig(Recipe):
     """A file of questions, gold answers and responses, to take the place of sampling."""
     rollout: RolloutSettings = RolloutSettings()
     revision: RevisionSettings = RevisionSettings(detector="probe")
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Precision = "auto"
     """In which the models compute."""
 
     @property

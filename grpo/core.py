@@ -1,8 +1,8 @@
 """The small frozen types that cross every boundary."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,9 @@ TARGET_COLUMN = "target_tokens"
 TokenIds = tuple[int, ...]
 PerToken = NDArray[np.float32]
 PerRollout = NDArray[np.float64]
+Precision = Literal["auto", "bf16", "fp32"]
+Progress = Callable[[int, int], None]
+"""Hears how many are finished, and of how many."""
 
 
 @dataclass(frozen=True, slots=True)

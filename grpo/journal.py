@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from grpo.atomic import append_text, replace_text
 from grpo.console import console, progress_bar, say
+from grpo.core import Progress
 from grpo.errors import UserError
 from grpo.ranks import Ranks
 from grpo.stored import FORMAT_VERSION, differences, read_versioned, refuse_other_run
 
 T = TypeVar("T")
 Row = dict[str, Any]
-Progress = Callable[[int, int], None]
 Work = Callable[[int, Sequence[T], Progress], Iterable[Row]]
 """From the number of items done, and the next batch, to its rows. It may say how far it is."""
 

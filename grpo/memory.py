@@ -11,6 +11,7 @@ from typing import Literal, Self
 
 import torch
 
+from grpo.core import Precision
 from grpo.engine_memory import EngineMemory, describe
 from grpo.errors import UserError
 from grpo.footprint import Footprint
@@ -167,7 +168,7 @@ def plan_memory(
 def plan_inference(
     machine: Machine,
     model: str,
-    precision: Literal["auto", "bf16", "fp32"],
+    precision: Precision,
     context: int,
     engines: Sequence[Wanted],
 ) -> MemoryPlan:

@@ -110,6 +110,10 @@ def _unsupported(architecture: PreTrainedConfig) -> str | None:
     rope_type = (architecture.rope_parameters or {}).get("rope_type")
     if rope_type in ("dynamic", "longrope"):
         return f"its {rope_type} position scaling depends on what else is in the batch"
+    if not getattr(architecture, "transformers_weights", ".safetensors").endswith(
+        (".safetensors", ".safetensors.index.json")
+    ):
+        return "its config names weights that are not safetensors"
     if getattr(architecture, "quantization_config", None):
         return "its weights are quantised"
     return None

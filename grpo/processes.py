@@ -35,6 +35,11 @@ def die_with_parent(by: int = signal.SIGKILL) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
 
 
+def leave_sigterm_to_parent() -> None:
+    """A scheduler sends it to every process of a job. The trainer saves, then ends the others."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
 @cache
 def die_with_launcher() -> None:
     """A launcher that is killed outright would leave its ranks training, with nobody watching."""

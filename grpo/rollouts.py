@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
-from grpo.core import THINK_OPEN, Group, Problem, Rollout
+from grpo.core import THINK_OPEN, Group, Problem, Progress, Rollout
 from grpo.data.extraction import declares_answer
 from grpo.data.grading import Grader
 from grpo.data.prompts import ChatFormat, Prompt
 from grpo.data.settings import DataSettings
 from grpo.models import end_token_ids, load_architecture, load_tokenizer
 from grpo.ranks import Ranks
-from grpo.sampling.engines import Engines, Progress, Ticket, ignore
+from grpo.sampling.engines import Engines, Ticket, ignore
 from grpo.sampling.protocol import Completion, Request
 from grpo.sampling.settings import RolloutSettings
 

@@ -69,16 +69,17 @@ class Run:
         say(f"Saving step {self._reached.step} before the run ends")
         try:
             self._save(learner)
-        except RunError as error:  # the first cause matters more
-            say(str(error))
+        except RunError:  # the first cause matters more
+            say("That failed, so the last checkpoint stays")
 
     def _save(self, learner: Learner) -> None:
-        self._saved = position = self._reached  # one attempt: a second would fail alike
+        position = self._reached
         with (
             writing(self.folder.checkpoint_at(position)),
             self.ranks.led(self.folder.checkpoint(position)) as destination,
         ):
             checkpoint.save(learner.optimizer, destination, self.ranks)
+        self._saved = position
         self.ranks.wait_for_all()  # or a rank that ends could end the one that renames it
 
     @contextmanager

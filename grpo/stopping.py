@@ -44,7 +44,12 @@ def listening() -> Iterator[None]:
 def check(ranks: Ranks) -> None:
     """Raise `Stopped` on every rank, if any has had a signal."""
     if _state.listening and not _state.postponed:
-        ranks.raise_together(Stopped(_state.received) if _state.received else None)
+        ranks.raise_together(pending())
+
+
+def pending() -> Stopped | None:
+    """On this rank."""
+    return Stopped(_state.received) if _state.listening and _state.received else None
 
 
 def postpone(postponed: bool) -> None:
@@ -53,7 +58,7 @@ def postpone(postponed: bool) -> None:
 
 
 def _receive(number: int, frame: Any) -> None:
-    if number == _state.received == signal.SIGINT:
+    if _state.received and number == signal.SIGINT:
         raise KeyboardInterrupt
     _state.received = _state.received or number
     cut_short(_PATIENCE_SECONDS, Stopped(number))

@@ -1,12 +1,25 @@
 """A time limit on a user's function, which also ends a wait on a socket or a lock."""
 
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-_errors: list[BaseException] = []
+# Not an alarm, which math-verify and others set and clear for themselves.
+_SIGNAL = signal.SIGVTALRM
+
+
+@dataclass
+class _Limit:
+    deadline: float
+    error: BaseException
+
+
+_running: list[_Limit] = []
 
 
 class _Expired(BaseException):
@@ -16,28 +29,36 @@ class _Expired(BaseException):
 @contextmanager
 def time_limit(seconds: float | None, error: BaseException) -> Iterator[None]:
     """Raise `error` if the block outlasts it. Signals reach only the main thread, so only there."""
-    if not seconds or threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGALRM, _expire)
-    _errors.append(error)
+    limit, ended = _Limit(time.monotonic() + (seconds or math.inf), error), threading.Event()
+    previous, main = signal.signal(_SIGNAL, _expire), threading.get_ident()
+
+    def watch() -> None:
+        while not ended.wait(0.1):
+            if time.monotonic() > limit.deadline:
+                signal.pthread_kill(main, _SIGNAL)
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    _running.append(limit)
     try:
-        signal.setitimer(signal.ITIMER_REAL, seconds, 1)  # again and again, against a bare except
         yield
     except _Expired:
-        raise _errors[-1] from None
+        raise limit.error from None
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
-        _errors.pop()
+        _running.pop()
+        ended.set()
+        watcher.join()
+        signal.signal(_SIGNAL, previous)
 
 
 def cut_short(seconds: float, error: BaseException) -> None:
-    """Replace the limit that is running, if any."""
-    if _errors:
-        _errors[-1] = error
-        signal.setitimer(signal.ITIMER_REAL, seconds, 1)
+    """Bring forward the limit that is running, if any. Any thread may."""
+    for limit in _running[-1:]:
+        limit.deadline, limit.error = min(limit.deadline, time.monotonic() + seconds), error
 
 
 def _expire(number: int, frame: Any) -> None:
-    raise _Expired
+    if _running:
+        raise _Expired

@@ -1,6 +1,7 @@
 """Sending a run's metrics to Weights & Biases, when the config asks for it."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -61,7 +62,25 @@ def tracker(
         run = start(mode="offline")
     except wandb.Error as error:
         raise UserError(f"wandb did not start: {error} Or set wandb.mode=offline.") from error
-    with run:
-        # Our own axis: a resume repeats the steps after its checkpoint, which wandb's refuses.
-        run.define_metric("*", step_metric="step")
-        yield lambda metrics: run.log({k: v for k, v in metrics.items() if v is not None})
+    # Our own axis: a resume repeats the steps after its checkpoint, which wandb's refuses.
+    run.define_metric("*", step_metric="step")
+
+    def track(metrics: Mapping[str, Any]) -> None:
+        with _survived():
+            run.log({key: value for key, value in metrics.items() if value is not None})
+
+    try:
+        yield track
+    finally:
+        failed = sys.exc_info()[0] is not None
+        with _survived():
+            run.finish(exit_code=int(failed))
+
+
+@contextmanager
+def _survived() -> Iterator[None]:
+    """Its helper process can die, and metrics.jsonl has every number."""
+    try:
+        yield
+    except Exception as error:
+        logger.warning(f"wandb failed, and the run goes on without it: {error!r}")

@@ -125,7 +125,6 @@ class GRPOTrainer:
                 with (
                     open_engines(policy, self.chat.end_ids, ranks, trip, learner) as engines,
                     self._stepper(run, plan, learner(), engines) as stepper,
-                    run.saving_on_failure(learner()),
                 ):
                     self._take_steps(run, stepper)
             with run.export(learner(), self.chat.tokenizer):
@@ -232,10 +231,10 @@ class GRPOTrainer:
         with (
             tracker(wandb, folder.path, folder.run_id, config.as_stored()) as track,
             progress_bar("training", self.steps, run.start.step) as bar,
+            run.saving_on_failure(stepper.learner),  # before wandb, which may be slow to finish
         ):
             stepper.report = bar.doing
-            if figures := self._evaluate(stepper, folder):  # the first, or one that was stopped
-                track({"step": run.start.step} | figures)
+            self._evaluate(stepper, folder, track)  # the first, or one that was stopped
             for _ in range(run.start.step, self.steps):
                 metrics, logs = stepper.step()
                 bar.advance()
@@ -243,14 +242,18 @@ class GRPOTrainer:
                 say(step_line(metrics, self.steps) + left)
                 if self.ranks.is_main:
                     folder.record(metrics, **logs)
+                track(metrics)
                 bar.doing("checkpoint")
                 run.step_taken(stepper.learner, stepper.position)
                 faults.note(metrics)
-                track(metrics | self._evaluate(stepper, folder))
+                self._evaluate(stepper, folder, track)
 
-    def _evaluate(self, stepper: Stepper, folder: RunFolder) -> Metrics:
+    def _evaluate(
+        self, stepper: Stepper, folder: RunFolder, track: Callable[[Metrics], None]
+    ) -> None:
         """After the checkpoint, so that a stop in a long evaluation costs no training."""
         figures = self.evaluator.if_due(stepper, folder.log) if self.evaluator else {}
-        if figures and stepper.position.step and self.ranks.is_main:
-            folder.add_to_last_step(figures)
-        return figures
+        if figures and self.ranks.is_main:
+            track({"step": stepper.position.step} | figures)
+            if stepper.position.step:
+                folder.add_to_last_step(figures)

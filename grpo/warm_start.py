@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from grpo.atomic import whole_folder
+from grpo.atomic import whole_folder, writing
 from grpo.console import progress_bar, say
 from grpo.data.demo_task import demo_stories, overthinking_solution
 from grpo.data.settings import DataSettings
@@ -53,7 +53,7 @@ def warm_start(data: DataSettings, seed: int, destination: Path) -> None:
             bar.advance()
             if step % 10 == 0:
                 say(f"step {step:>3}/{steps}  loss {loss:.3f}")
-    with whole_folder(destination) as folder:
+    with writing(destination), whole_folder(destination) as folder:
         learner.export(folder)
         chat.tokenizer.save_pretrained(folder)
     say(f"Saved the starting model in {destination}")

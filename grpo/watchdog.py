@@ -8,6 +8,7 @@ from typing import Self
 
 from grpo.console import complain
 from grpo.errors import RunError, UserError
+from grpo.time_limit import cut_short
 
 INTERRUPTED = "interrupted"
 _NOTICE_SECONDS, _UNWIND_SECONDS = 1, 10
@@ -48,6 +49,7 @@ class Watchdog:
             self.cause = cause
         for listener in self.listeners:
             listener(cause)
+        cut_short(0, RunError(cause))  # a reward may be waiting where no exception reaches it
         self._left.wait(_NOTICE_SECONDS)  # it may be talking to the dead process, and know
         with self._lock:
             if not self._left.is_set():

@@ -107,8 +107,7 @@ def stall(group, flag, after=0):
     if next(_calls) < after:
         return untied(group)
     Path(flag).touch()
-    while True:
-        time.sleep(0.1)
+    return time.sleep(10**6)
 
 
 def nan_on_rank_1(group, after):

@@ -1,5 +1,6 @@
-"""Runs that meet a limit of the operating system, each for a process of its own."""
+"""Runs that meet a fault, each for a process of its own."""
 
+import os
 import resource
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import psutil
 import torch
 
 from grpo.cli import main
+from grpo.repro.stages import run_command
 
 
 def full_disk(model, disk):
@@ -29,6 +31,14 @@ def full_disk(model, disk):
         train(2)
     filler.unlink()
     train(2)
+
+
+def stage(model, run):
+    own = ["data.source=demo", "train.steps=9000", "train.checkpoint_every=9000"]
+    os.chdir(Path(__file__).parent)
+    run_command(
+        "train", builders.config(model, run, *own, "rewards.builders:judged.api_key=sk-e5f6")
+    )
 
 
 def out_of_memory(model):

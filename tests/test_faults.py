@@ -1,18 +1,20 @@
 """Stops and faults in a run. Each is survived and counted, or ends it with the last step saved."""
 
+import json
 import os
-import pickle
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 import builders
 import launching
+import psutil
 import pytest
 import torch
 from builders import PROBLEMS, json_lines, untied
@@ -95,6 +97,7 @@ def test_sigterm_to_the_command_or_its_launcher_saves(model, tmp_path, launcher)
 
 
 def hang(group):
+    signal.alarm(0)  # as math-verify does
     try:
         threading.Event().wait()
     except Exception:
@@ -138,8 +141,51 @@ def test_a_signal_does_not_wait_for_a_reward_that_hangs(model, tmp_path, monkeyp
         return hang(group)
 
     with pytest.raises(Stopped):
-        train(model, tmp_path, rewards=[stuck])
+        train(model, tmp_path, "train.reward_timeout=null", rewards=[stuck])
     assert saved_steps(tmp_path) == [1]
+
+
+def test_after_a_signal_no_further_group_is_rewarded(model, tmp_path):
+    seen = []
+
+    def slow(group):
+        seen.append(group)
+        signal.raise_signal(signal.SIGTERM)
+        return untied(group)
+
+    with pytest.raises(Stopped):
+        train(model, tmp_path, rewards=[slow])
+    assert len(seen) == 1
+
+
+def test_a_stage_of_a_pipeline_saves_when_the_pipeline_is_stopped(model, tmp_path):
+    run = tmp_path / "run"
+    command = [sys.executable, Path(__file__).with_name("faults.py"), "stage", model, run]
+    with launching.Running(command, tmp_path / "log") as running:
+        running.wait_for((run / "rollouts/step-000002.jsonl").exists)
+        running.process.send_signal(signal.SIGINT)
+        running.failure()
+    assert saved_steps(run) == [len(json_lines(run, "metrics.jsonl"))]
+    assert "sk-e5f6" not in (tmp_path / "run.yaml").read_text()
+
+
+@pytest.mark.parametrize("reward", [untied, builders.calm])
+def test_a_step_that_ran_out_of_memory_is_counted_and_is_the_same_step(
+    model, tmp_path, monkeypatch, reward
+):
+    train(model, tmp_path / "whole", "rollout.max_tokens=90", rewards=[reward])
+    forward = TreeNetwork.forward
+
+    def cramped(network, *, tree):
+        if len(tree.token_ids) > 300 and torch.is_grad_enabled():
+            torch.empty(2**60, dtype=torch.uint8)
+        return forward(network, tree=tree)
+
+    monkeypatch.setattr(TreeNetwork, "forward", cramped)
+    train(model, tmp_path / "cramped", "rollout.max_tokens=90", rewards=[reward])
+    whole, small = (json_lines(tmp_path, f"{name}/metrics.jsonl") for name in ("whole", "cramped"))
+    assert [line["out_of_memory"] for line in small] == [3, 0, 0]
+    assert small[0]["grad_norm"] == pytest.approx(whole[0]["grad_norm"], rel=1e-4)
 
 
 def overflowing(first, last):
@@ -235,11 +281,54 @@ def test_an_unreachable_wandb_is_survived_and_no_secret_is_stored(
     assert main(["train", "--config", str(run / "config.yaml"), f"{judge}-new"]) == 0
 
 
-def test_a_model_that_is_a_pickle_is_not_opened(model, tmp_path, monkeypatch):
+def test_a_resume_goes_on_in_the_same_wandb_run_and_outlives_its_process(
+    model, tmp_path, monkeypatch, capsys
+):
+    wandb, run = pytest.importorskip("wandb"), tmp_path / "run"
+    for kind in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path / "home"))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    ids = []
+
+    def killing(group):
+        ids.append(wandb.run.id)
+        for child in psutil.Process().children() if len(ids) == 4 else ():
+            if "wandb" in child.name():
+                child.kill()
+        return untied(group)
+
+    for steps in (1, 3):
+        train(model, run, "wandb.mode=offline", f"train.steps={steps}", rewards=[killing])
+    with suppress(Exception):
+        wandb.teardown()
+    assert (len(ids), len(set(ids))) == (9, 1)
+    assert "wandb failed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "cause"),
+    [
+        ("pytorch_model.bin", {}, "safetensors"),
+        ("adapter_model.bin", {"transformers_weights": "adapter_model.bin"}, "safetensors"),
+        ("x.bin", {"model_type": "theirs", "auto_map": {"AutoConfig": "code.C"}}, "custom code"),
+    ],
+)
+def test_someone_elses_model_runs_no_pickle_and_no_code(
+    model, tmp_path, monkeypatch, file, changes, cause
+):
     theirs = shutil.copytree(model, tmp_path / "theirs")
-    torch.save(load_file(theirs / "model.safetensors"), theirs / "pytorch_model.bin")
+    torch.save(load_file(theirs / "model.safetensors"), theirs / file)
     os.remove(theirs / "model.safetensors")
-    for module, name in ((torch, "load"), (pickle, "load")):
-        monkeypatch.setattr(module, name, lambda *_, **__: pytest.fail("a pickle was opened"))
-    with pytest.raises(UserError, match="safetensors"):
+    (theirs / "code.py").write_text("raise SystemExit('it ran')")
+    config = json.loads((theirs / "config.json").read_text())
+    (theirs / "config.json").write_text(json.dumps(config | changes))
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("a pickle was opened"))
+    with pytest.raises(UserError, match=cause):
         train(theirs, tmp_path / "run")
+
+
+def test_an_adapter_that_is_a_pickle_is_refused(model, tmp_path, capsys):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": model}))
+    torch.save({}, tmp_path / "adapter_model.bin")
+    assert main(["eval", "--model", str(tmp_path), "--data", "demo"]) == 2
+    assert "no adapter_model.safetensors" in capsys.readouterr().err

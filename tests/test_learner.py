@@ -113,6 +113,15 @@ def test_a_short_and_a_long_response_weigh_the_same_in_any_split(model, budget):
     assert_same_gradients(learner, policy)
 
 
+@pytest.mark.parametrize("end", ["<eos>", "<end>"])  # the first is also the padding
+def test_each_end_token_gets_gradient(model, end):
+    token, learner = tiny.tokenizer("qwen3").convert_tokens_to_ids(end), builders.learner(model)
+    accumulate(learner, [[(builders.rollout([5], [6, token]), 1.0)]], TrainSettings())
+    before = learner.score([builders.rollout([5, 6], [token])])[0].logprobs
+    learner.step(1e-3)
+    assert learner.score([builders.rollout([5, 6], [token])])[0].logprobs > before + 0.1
+
+
 def test_packed_sequences_do_not_see_each_other(model):
     learner, kept = builders.learner(model), builders.rollout([1, 2], [9, 8, 7])
     first, second = (

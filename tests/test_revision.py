@@ -1,6 +1,7 @@
 """Training with revisions, on a tiny model that overthinks."""
 
 import json
+from dataclasses import replace
 from itertools import groupby
 
 import builders
@@ -8,14 +9,19 @@ import numpy as np
 import plain
 import pytest
 import thinkers
+import tiny
 import torch
 from builders import json_lines
 from safetensors.torch import load_file
 
 from grpo import Config, GRPOTrainer, UserError
+from grpo.data.grading import Grader
 from grpo.data.settings import DataSettings
-from grpo.revision.finish import CLOSING, closing_ids
+from grpo.ranks import Ranks
+from grpo.revision.finish import CLOSING, Cut, Finisher, closing_ids
 from grpo.rollouts import open_chat
+from grpo.sampling.engines import open_engines
+from grpo.sampling.settings import RolloutSettings
 
 GIVEN = "rewards.reflection.threshold=0.03"
 
@@ -164,3 +170,24 @@ def test_the_closing_is_spelled_as_in_a_whole_response(family, smollm, models):
     assert chat.decode(ids) == CLOSING
     for answer in (r"\boxed{7}", "The sum is 7."):
         assert chat.encode(CLOSING + answer)[: len(ids)] == ids
+
+
+def test_unusual_pieces_and_ids_beyond_the_tokenizer_are_revised_and_trained_on(thinker):
+    chat = open_chat(thinker, DataSettings(instruction=""))
+    unusual = (*chat.tokenizer.convert_tokens_to_ids(["t", "h", "e"]), tiny.VOCABULARY - 1)
+    assert chat.encode(chat.decode(unusual)) != unusual
+    kept = (*chat.encode("<think>\n"), *unusual, *chat.encode(" It is 7."))
+    (trace,) = thinkers.traces_of(chat, ["Hm."])
+    ids = kept + chat.encode("\n\nWait!" * 9)
+    original = replace(trace.rollout, response_ids=ids, sampler_logprobs=None)
+    plan = builders.engine_plan(thinker, "torch")
+    with open_engines(plan, chat.end_ids, Ranks()) as engines, Grader() as grader:
+        finisher = Finisher(engines, chat, grader, RolloutSettings(), finish_tokens=16)
+        (revision,) = finisher([Cut(trace.problem, original, len(kept), longest=99, seed=0)])
+
+    assert revision.response_ids[: len(kept)] == kept
+    learner = builders.learner(thinker)
+    _, (scores,) = learner.accumulate([revision], lambda _, scores: scores.logprobs.sum())
+    expected = plain.scores(plain.load(thinker), revision.prompt_ids, revision.response_ids)[0]
+    np.testing.assert_allclose(scores.logprobs, expected.detach(), atol=1e-3)
+    assert learner.optimizer.gradients["model.embed_tokens.weight"][-1].any()

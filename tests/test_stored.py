@@ -43,3 +43,11 @@ def test_labels_are_complete_and_can_be_distilled():
     own = ["model=start", "labels=labels/labels.jsonl", "train.held_out=0.3", "output_dir=taught"]
     assert main(["distill", *own]) == 0
     assert json.loads(Path("taught/held_out.json").read_text())["chunks"] > 0
+
+
+def test_a_run_with_a_reflection_model_an_adapter_and_evaluations_goes_on():
+    before = json_lines(".", "rea/metrics.jsonl")
+    assert main(["train", "--config", "rea/config.yaml", "train.steps=2"]) == 0
+    first, second = json_lines(".", "rea/metrics.jsonl")
+    assert ([first], second["step"]) == (before, 2)
+    assert main(["report", "rea"]) == 0

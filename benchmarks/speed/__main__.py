@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
@@ -31,12 +32,14 @@ def workloads(arguments: argparse.Namespace, machine: Machine) -> Iterator[tuple
     short = TRL_SHORT | ({"attention": "sdpa"} if machine.gpus else {}) | arguments.trl
     long = TRL_LONG | (_TRL_LONG_ON_A_GPU if machine.gpus else {}) | arguments.trl
     reference = Job("our", model, steps=arguments.steps, trl=short)
-    yield "reference", reference, {}
+    # vLLM holds transformers back, and TRL generates much faster with the newest and sdpa.
+    no_vllm = {"python": arguments.newest, "trl": short | {"attention": "sdpa"} | arguments.trl}
+    yield "reference", replace(reference, **no_vllm), {}
     yield "reference-vllm", replace(reference, engine="vllm"), {}
 
     start, reflection = (arguments.demo / name / "model" for name in ("start", "reflection-model"))
     demo = replace(reference, model=str(start), overrides=("data.source=demo",))
-    yield "demo-pear", demo, {}
+    yield "demo-pear", replace(demo, **no_vllm), {}
     demo = replace(demo, engine="vllm")
     yield "demo-pear-vllm", demo, {"plain GRPO": replace(demo, method="grpo")}
     revising = (*demo.overrides, f"revision.model={reflection}")
@@ -56,7 +59,8 @@ def workloads(arguments: argparse.Namespace, machine: Machine) -> Iterator[tuple
 
     other = "Qwen/Qwen3-4B" if machine.gpus else "HuggingFaceTB/SmolLM2-360M-Instruct"
     size = ("rollout.prompts_per_step=2", "rollout.group_size=6", "rollout.max_tokens=200")
-    yield "untuned", replace(reference, model=other, overrides=("data.source=math500", *size)), {}
+    untuned = replace(reference, model=other, overrides=("data.source=math500", *size))
+    yield "untuned", replace(untuned, **no_vllm), {}
 
 
 def report(name: str, side: str, figures: Figures | None, *baselines: float | None) -> None:
@@ -94,6 +98,9 @@ def main() -> None:
     parser.add_argument("--traces", help="JSON Lines of real responses, for the learner alone")
     parser.add_argument("--demo", type=Path, default=Path("runs/repro-rea-small-seed0"))
     parser.add_argument("--trl", type=json.loads, default={}, help="TRL's settings, as JSON")
+    parser.add_argument(
+        "--newest", default=sys.executable, help="a Python for the runs with no vLLM"
+    )
     parser.add_argument("--search", action="store_true", help="find TRL's settings, on --traces")
     arguments, machine = parser.parse_args(), Machine.here(Ranks())
     every = {name: jobs for name, *jobs in workloads(arguments, machine)}

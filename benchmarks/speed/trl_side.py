@@ -131,6 +131,8 @@ class _Side(TrainerCallback):
         else:
             self.groups = self._groups([int(place) for place in prompts[:: self.size]])
             rollouts = [each for group in self.groups for each in self._filled(group)]
+            if not self.taken[1:]:
+                rollouts = self._with_a_longest_micro_batch(rollouts)
         originals = [each for each in rollouts if each.revised_from is None]
         self.taken[-1]["sampled_tokens"] += sum(len(each.response_ids) for each in originals)
         self.taken[-1]["accuracy"] = fmean(each.correct for each in originals)
@@ -157,6 +159,15 @@ class _Side(TrainerCallback):
         groups = grade_groups(self.grader, self.chat, sampled, Ranks())
         with self.clock("revise"):
             return self.reviser(groups, places, self.taken[-1]) if self.reviser else groups
+
+    def _with_a_longest_micro_batch(self, rollouts: list[Rollout]) -> list[Rollout]:
+        """So that the warm-up touches all the memory that a timed step will."""
+        count, length = (
+            self.trainer.args.per_device_train_batch_size,
+            self.config.rollout.max_tokens,
+        )
+        long = replace(rollouts[0], response_ids=(99,) * length, sampler_logprobs=np.zeros(length))
+        return [long] * count + rollouts[count:]
 
     def _filled(self, group: Group) -> list[Rollout]:
         """A missing revision is one token with no reward, which TRL leaves out of the mean."""
@@ -214,11 +225,7 @@ class _Generator(Sampler):
         else:
             trainer.generation_config.max_new_tokens = limit
         prompts = [list(each.prompt_ids) for each in requests.values() for _ in range(each.samples)]
-        # Whichever attention trains fastest, this one generates fastest.
-        training = trainer.model.config._attn_implementation
-        trainer.model.set_attn_implementation("sdpa")
         responses, logprobs, _ = trainer._generate_single_turn(prompts, None, 1)
-        trainer.model.set_attn_implementation(training)
         rows = zip(responses, logprobs or [[0.0] * len(each) for each in responses], strict=True)
         for ticket, request in requests.items():
             own = [next(rows) for _ in range(request.samples)]

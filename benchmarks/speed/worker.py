@@ -26,7 +26,7 @@ Figures = dict[str, float]
 
 def measure(job: Job) -> Figures | None:
     """The means of its steps' metrics, or None if it failed, as for lack of memory."""
-    command = [sys.executable, "-m", __name__, json.dumps(asdict(job))]
+    command = [job.python, "-m", __name__, json.dumps(asdict(job))]
     result = subprocess.run(command, capture_output=True, text=True)
     if found := re.search(r"^figures (.*)", result.stdout, re.MULTILINE):
         return json.loads(found[1])

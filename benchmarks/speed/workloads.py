@@ -1,5 +1,6 @@
 """What both sides are given: a config, a reward that never ties, and for some a fixed batch."""
 
+import sys
 import zlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -45,6 +46,7 @@ class Job:
     revisions: bool = False
     """Whether each of those responses has a revision."""
     steps: int = 1
+    python: str = sys.executable
     trl: dict[str, Any] = field(default_factory=dict)
 
     def config(self, folder: str) -> Config:
@@ -73,8 +75,9 @@ def warming_up(settings: RolloutSettings) -> RolloutSettings:
 
 
 def shortened(rollouts: list[Rollout]) -> list[Rollout]:
-    """The same for a fixed batch."""
-    return [replace(each, response_ids=each.response_ids[:200]) for each in rollouts]
+    """The same for a fixed batch. The longest stays, to touch all the memory that it needs."""
+    longest = max(rollouts, key=lambda each: len(each.response_ids))
+    return [r if r is longest else replace(r, response_ids=r.response_ids[:100]) for r in rollouts]
 
 
 def untied(group: Group) -> list[float]:

@@ -1,10 +1,11 @@
 """What `grpo analyze` takes as overrides."""
 
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
+from grpo.core import Precision
 from grpo.data.settings import DataSettings
 from grpo.errors import UserError
 from grpo.recipes import apply_overrides
@@ -19,7 +20,7 @@ class AnalysisSettings(Settings):
     scored: PositiveInt = 256
     """How many responses of each source `--model` scores, evenly spread."""
     rollout: EngineSettings = EngineSettings()
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Precision = "auto"
     seed: NonNegativeInt = Field(0, lt=2**63)
 
     @classmethod

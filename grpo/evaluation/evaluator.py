@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from grpo.core import Problem
+from grpo.core import Problem, Progress
 from grpo.data.grading import Grader
 from grpo.data.order import fingerprint
 from grpo.data.prompts import ChatFormat
@@ -14,7 +14,7 @@ from grpo.evaluation.folder import EvalFolder
 from grpo.evaluation.outcomes import Figures, Outcomes, trace_rows
 from grpo.evaluation.sets import LoadedSet, load_sets
 from grpo.evaluation.settings import EvalSettings
-from grpo.journal import Journal, Progress, Row, Work
+from grpo.journal import Journal, Row, Work
 from grpo.ranks import Ranks
 from grpo.rollouts import Feed, grade_groups
 from grpo.sampling.engines import Engines

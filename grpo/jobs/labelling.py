@@ -10,7 +10,7 @@ from pathlib import Path
 
 from grpo.config import TraceConfig
 from grpo.console import say, show_messages
-from grpo.core import Problem
+from grpo.core import Problem, Progress
 from grpo.data.grading import Grader
 from grpo.data.order import fingerprint
 from grpo.data.sources import load_problems
@@ -18,7 +18,7 @@ from grpo.errors import UserError
 from grpo.evaluation.outcomes import trace_rows
 from grpo.hardware import tune_process
 from grpo.jobs.traces import as_if_sampled, from_row, supplied_response
-from grpo.journal import Journal, Progress, Row, Work
+from grpo.journal import Journal, Row, Work
 from grpo.learning.scorer import Scorer, frozen_network
 from grpo.lifeline import together
 from grpo.machine import Machine

@@ -10,10 +10,11 @@ from typing import get_args
 
 from grpo.atomic import replace_text
 from grpo.config import TraceConfig
+from grpo.core import Progress
 from grpo.data.grading import Grader
 from grpo.jobs.labelling import Labelling, plan_sampling
 from grpo.jobs.traces import from_row
-from grpo.journal import Journal, Progress, Row, Work
+from grpo.journal import Journal, Row, Work
 from grpo.revision.cuts import cut
 from grpo.revision.finish import Cut, Finisher
 from grpo.revision.labels import read_labels

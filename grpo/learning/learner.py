@@ -1,7 +1,7 @@
 """The policy under training. It scores tokens and follows the gradient of any loss on them."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -72,24 +72,32 @@ class Learner(Scorer):
         self, examples: Sequence[E], loss: Callable[[E, Scores], Tensor]
     ) -> tuple[float, list[Scores]]:
         """Add the gradient of the sum of the examples' losses. Returns that sum and the scores."""
-
-        def losses(held: dict[int, Scores]) -> list[Tensor]:
-            return [loss(examples[index], scores) for index, scores in held.items()]
-
-        return self._add_pass(partial(self._accumulate, examples, losses))
+        return self._add_pass(partial(self._accumulate, examples, loss))
 
     def accumulate_bundles(
-        self, bundles: Sequence[Sequence[Example]], loss: Callable[[int, list[Scores]], Tensor]
+        self,
+        bundles: Sequence[Sequence[E]],
+        prepare: Callable[[int, list[Scores]], None],
+        loss: Callable[[E, Scores], Tensor],
     ) -> tuple[float, list[list[Scores]]]:
-        """The same for a loss that needs a bundle's index and all its scores at once."""
+        """The same, where `prepare` must get a bundle's index and all its scores before `loss`.
+
+        For bundles that it `holds_at_once`, only one rank calls it, and it costs no extra pass.
+        """
         examples = [example for bundle in bundles for example in bundle]
         numbers = [number for number, bundle in enumerate(bundles) for _ in bundle]
 
-        def losses(held: dict[int, Scores]) -> list[Tensor]:
-            whole = groupby(sorted(held), key=numbers.__getitem__)
-            return [loss(number, [held[index] for index in own]) for number, own in whole]
+        def prepare_each(held: Mapping[int, Scores]) -> None:
+            for number, own in groupby(sorted(held), key=numbers.__getitem__):
+                prepare(number, [held[index] for index in own])
 
-        total, scores = self._add_pass(partial(self._accumulate, examples, losses, numbers))
+        def run() -> tuple[float, list[Scores]]:
+            if all(map(self.holds_at_once, bundles)):
+                return self._accumulate(examples, loss, numbers, prepare_each)
+            prepare_each(dict(enumerate(Scorer.score(self, examples))))
+            return self._accumulate(examples, loss)
+
+        total, scores = self._add_pass(run)
         remaining = iter(scores)
         return total, [list(islice(remaining, len(bundle))) for bundle in bundles]
 
@@ -99,10 +107,11 @@ class Learner(Scorer):
     def step(self, learning_rate: float, denominator: float = 1) -> float:
         """Follow the gradient so far, over `denominator`. Returns its norm before clipping."""
         stopping.postpone(True)
-        self.moved, self._passes = True, []
+        had_moved, self.moved, self._passes = self.moved, True, []
         try:
             return self.optimizer.step(learning_rate, denominator)
         except NotFinite as error:
+            self.moved = had_moved
             raise on_every_rank(error) from None
 
     def holds_at_once(self, examples: Sequence[Example]) -> bool:
@@ -178,15 +187,17 @@ class Learner(Scorer):
 
     def _accumulate(
         self,
-        examples: Sequence[Example],
-        losses_of: Callable[[dict[int, Scores]], list[Tensor]],
+        examples: Sequence[E],
+        loss: Callable[[E, Scores], Tensor],
         bundles: Sequence[int] | None = None,
+        prepare: Callable[[Mapping[int, Scores]], None] = lambda held: None,
     ) -> tuple[float, list[Scores]]:
         totals, scored, trees = [], [], self._pack(examples, TRAINING_SLACK, bundles)
         for tree in trees if examples else [filler(self.ranks.device)]:
             reference = self._reference_logprobs(tree)
             columns = [*self.network(tree=tree), *reference]
-            losses = losses_of(by_example(examples, (tree.members, columns)))
+            prepare(held := by_example(examples, (tree.members, columns)))
+            losses = [loss(examples[index], scores) for index, scores in held.items()]
             tree_loss = torch.stack(losses).sum() if losses else 0 * columns[0].sum()
             self.optimizer.backward(tree_loss)
             totals.append(tree_loss.detach())

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from grpo.core import Precision
 from grpo.settings import Settings
 
 _Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -37,7 +38,7 @@ class LearnerSettings(Settings):
     """AdamW's decay of every trained weight."""
     max_grad_norm: PositiveFloat | None = 1.0
     """The gradient is clipped to this norm; null for no clipping."""
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Precision = "auto"
     """Compute in `bf16` or `fp32`; `auto` is bf16 where it is native. Master weights are fp32."""
     lora: LoraSettings | None = None
     """Train adapters; null trains every weight."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -93,11 +95,17 @@ def run_command(command: str, config: Recipe, sampling_gpus: int = 0) -> None:
     if (ranks := ranks_here(sampling_gpus).count) > 1:
         launch = ["--standalone", f"--nproc-per-node={ranks}", "--module", "grpo"]
         program = [*python_module("torch.distributed.run"), *launch]
-    code = subprocess.run(
-        [*program, command, "--config", str(file)],
+    with subprocess.Popen(
+        [*program, command, "--config", str(file), *config.secret_overrides()],
         env=os.environ | {"PYTHONPATH": import_path()},
-        preexec_fn=die_with_parent,
-    ).returncode
+        preexec_fn=partial(die_with_parent, signal.SIGTERM),
+    ) as process:
+        try:
+            code = process.wait()
+        except KeyboardInterrupt:
+            process.terminate()  # on which it saves
+            process.wait()
+            raise
     if code:
         raise (UserError if code == 2 else RunError)(
             f"`grpo {command} --config {file}` stopped. Run the same command to go on, or, if the "

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from grpo import stopping
-from grpo.core import PerToken
+from grpo.core import PerToken, Progress
 from grpo.plans import EnginePlan
 from grpo.ranks import Ranks
 from grpo.sampling.embedded import EmbeddedSampler
@@ -16,8 +16,6 @@ from grpo.sampling.protocol import Completion, Finished, Reading, Request, Sampl
 from grpo.sampling.vllm_sampler import VLLMSampler
 
 Ticket = int | None  # None for a request that another rank has
-Progress = Callable[[int, int], None]
-"""Hears how many of its requests this rank has finished, and of how many."""
 
 _ROLL_CALL_SECONDS = 0.5
 
@@ -43,6 +41,8 @@ class Engines:
         urgent: bool = False,
     ) -> dict[int, int]:
         """Deal them out by their numbers. Returns the tickets of this rank's share."""
+        while any(self.ranks.gather(self.own.make_way(temperature, _ROLL_CALL_SECONDS))):
+            stopping.check(self.ranks)
         workers = self.ranks.count // self.stride
         own = [n for n in requests if n % workers * self.stride == self.ranks.index]
         tickets = self.own.submit([requests[n] for n in own], temperature, top_p, urgent)

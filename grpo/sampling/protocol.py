@@ -72,6 +72,12 @@ class Sampler(ABC):
                 break
         return {each: self._finished.pop(each) for each in tickets if each in self._finished}
 
+    def make_way(self, temperature: float, patience: float | None) -> bool:
+        """An engine has one temperature at a time. Work on any requests at another, and say so."""
+        if busy := temperature != self._temperature and bool(self._unfinished):
+            self._advance(patience)
+        return busy
+
     @abstractmethod
     def read(self, readings: Sequence[Reading]) -> list[PerToken]:
         """The wanted log-probabilities, at temperature 1, from one prefill of each sequence."""
@@ -110,7 +116,6 @@ class Sampler(ABC):
         self._finished[ticket] = completions
 
     def _use_temperature(self, temperature: float) -> None:
-        """An engine has one at a time, so the requests at another finish first."""
-        while temperature != self._temperature and self._unfinished:
-            self._advance(None)
+        while self.make_way(temperature, None):
+            pass
         self._temperature = temperature

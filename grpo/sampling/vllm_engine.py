@@ -21,7 +21,7 @@ from grpo.core import PerToken, TokenIds
 from grpo.errors import NotFinite
 from grpo.hardware import tune_process
 from grpo.plans import VLLM_ADAPTER_RANKS, EnginePlan
-from grpo.processes import die_with_parent
+from grpo.processes import die_with_parent, leave_sigterm_to_parent
 from grpo.sampling.bucket import Bucket
 from grpo.sampling.protocol import Completion, Reading, Request
 
@@ -211,6 +211,7 @@ class WorkerExtension:
         vLLM gives log-probabilities before the temperature or after top-p. We need them between.
         """
         die_with_parent()
+        leave_sigterm_to_parent()
         model = self.get_model()
         compute_logits = model.compute_logits
 

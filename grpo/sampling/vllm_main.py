@@ -1,14 +1,13 @@
 """The program of an engine's process: it obeys the trainer, and decodes between commands."""
 
 import os
-import signal
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import active_children
 from multiprocessing.connection import Connection, wait
 
-from grpo.processes import die_with_parent, exit_at_once
+from grpo.processes import die_with_parent, exit_at_once, leave_sigterm_to_parent
 
 
 def serve(trainer: Connection) -> None:
@@ -34,8 +33,7 @@ def serve(trainer: Connection) -> None:
 
 if __name__ == "__main__":
     die_with_parent()
-    # A scheduler sends it to every process of a job. The trainer saves, then ends this one.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    leave_sigterm_to_parent()
     os.set_inheritable(descriptor := int(sys.argv[1]), False)
     try:
         serve(Connection(descriptor))

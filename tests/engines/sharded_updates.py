@@ -17,6 +17,8 @@ OBJECTIVE = TrainSettings(kl_coef=0.3)
 
 
 def batch(case, seed):
+    if lengths := case.get("lengths"):
+        return [[(builders.rollout([5], [n + seed] * n), (-1.0) ** n) for n in lengths]]
     groups = random_groups(seed, plain.load(case["model"]))
     return [groups[0][:1]] if case.get("one_response") else groups
 

@@ -48,11 +48,13 @@ def test_a_killed_engine_whose_rank_is_waiting_for_another(stalled):
         assert "on rank 1 was killed by SIGKILL" in run.failure()
 
 
-@pytest.mark.parametrize("victim", ["engine", "all"])
+@pytest.mark.parametrize("victim", ["engine", "all", "rank"])
 def test_a_run_is_saved_when_its_engine_dies_or_a_scheduler_ends_it(wide_models, tmp_path, victim):
     many = "train.steps=9000", "train.checkpoint_every=9000", "rollout.max_lag=1"
     flag, run = tmp_path / "stalled", tmp_path / "run"
-    arguments = train_arguments(wide_models(), run, VLLM, *many)
+    arguments = train_arguments(
+        wide_models(), run, *many, *{"engine": [VLLM], "all": SPLIT, "rank": []}[victim]
+    )
     if victim == "engine":
         command = [sys.executable, *arguments, f"rewards.builders:stall={{flag: {flag}, after: 6}}"]
     else:
@@ -61,12 +63,14 @@ def test_a_run_is_saved_when_its_engine_dies_or_a_scheduler_ends_it(wide_models,
         running.wait_for(flag.exists)
         if victim == "engine":
             running.family[0].kill()
+        elif victim == "rank":
+            running.ranks()[1].terminate()
         else:
             for process in (running.process, *running.family):
                 process.terminate()
         output = running.failure()
     assert ("error: the vLLM engine of" if victim == "engine" else "Interrupted.") in output
-    assert victim == "all" or "Traceback" not in output  # the launcher prints its own
+    assert victim != "engine" or "Traceback" not in output  # the launcher prints its own
     (checkpoint,) = run.glob("checkpoints/*")
     assert int(checkpoint.name[-6:]) == len(json_lines(run, "metrics.jsonl")) >= 2
 

@@ -21,6 +21,8 @@ CASES = {
     "untied": {"type": "qwen3", "train": {}},
     "tied": {"type": "llama", "train": {"gradient_checkpointing": True}},
     "one-response": {"type": "qwen2", "train": {}, "one_response": True},
+    "lengths-1-and-100": {"type": "qwen2", "train": {}, "lengths": [1, 100]},
+    "three-micro-batches": {"type": "qwen2", "train": {}, "lengths": [50, 51, 53]},
     "lora": {"type": "qwen2", "train": {"lora": LORA}},
     "lora-recomputed": {"type": "llama", "train": {"lora": LORA, "gradient_checkpointing": True}},
     "zero-2": {"type": "llama", "train": {"zero_stage": 2}},
