@@ -4,7 +4,7 @@ import argparse
 import multiprocessing
 import os
 import random
-import sys
+import socket
 import tempfile
 import time
 from collections import Counter
@@ -13,8 +13,6 @@ from functools import partial
 from pathlib import Path
 
 import builders
-import launching
-import psutil
 import thinkers
 import tiny
 import torch
@@ -27,7 +25,7 @@ PROMPTS = 2
 RECIPES = {
     "pear": ["pear.yaml", "revision=null", "rewards.builders:noisy={}"],
     "rea": ["rea-probe.yaml", "train.lora.rank=4", "rollout.max_lag=0"],
-    "ranks": ["rea-probe.yaml", "rollout.engine=vllm", "rollout.max_lag=1"],
+    "ranks": ["rea-probe.yaml", "rollout.engine=vllm", "rollout.gpus=[2]", "rollout.max_lag=1"],
 }
 MOMENTS = ("training", "saving", "training", "starting", "saving")
 
@@ -45,7 +43,7 @@ def soak(kind, thinker, folder, kills, seed=0):
         return ["--config", recipe, *thinkers.training(thinker, folder, *own)]
 
     run, rng, done = folder / "killed", random.Random(seed), Counter()
-    start = partial(_launched if kind == "ranks" else _forked, log=folder / "log")
+    start = partial(_started, log=folder / "log", ranks=2 if kind == "ranks" else 1)
     starting = 0.0
     for moment in (MOMENTS[number % len(MOMENTS)] for number in range(kills)):
         with start(arguments(run)) as is_alive:
@@ -95,38 +93,34 @@ def _wait_within_a_step(run, moment, rng, is_alive):
     time.sleep(rng.uniform(0, 0.01))
 
 
-def _train(arguments, log):
-    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+def _train(arguments, log, variables):
+    os.environ.update(variables)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     torch.set_num_threads(1)
-    sys.exit(main(["train", *arguments]))
+    os._exit(main(["train", *arguments]))
 
 
 @contextmanager
-def _forked(arguments, log):
-    """From a server that has done the imports, which take longer than several steps."""
+def _started(arguments, log, ranks):
+    """Forked from a server that has done the imports, which take longer than several steps."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["grpo.trainer", "transformers.models.qwen2.modeling_qwen2"])
-    (process := context.Process(target=_train, args=(arguments, log))).start()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    each = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+    processes = [context.Process(target=_train, args=(arguments, log, own)) for own in each]
+    log.unlink(missing_ok=True)
+    for process in processes:
+        process.start()
     try:
-        yield process.is_alive
+        yield processes[0].is_alive
     finally:
-        process.kill()
-        process.join()
-
-
-@contextmanager
-def _launched(arguments, log):
-    """The ranks go first, or they would save when they lose their launcher."""
-    command = launching.command(launching.ROOT / "train.py", *arguments)
-    with launching.Running(command, log) as running:
-        yield lambda: running.process.poll() is None
-        with suppress(psutil.NoSuchProcess):
-            running.family = psutil.Process(running.process.pid).children(recursive=True)
-        for process in running.family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-    while running.survivors():
-        time.sleep(0.05)
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
 
 
 def _assert_each_problem_was_trained_on_once(run, steps):
