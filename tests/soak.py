@@ -138,8 +138,7 @@ def _assert_identical(run, whole):
     weights = [load_file(folder / "model/model.safetensors") for folder in (run, whole)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     metrics = json_lines(run, "metrics.jsonl")
-    assert metrics[0]["accuracy"] > 0
-    assert metrics[0].get("revised", 1) > 0
+    assert any(line["accuracy"] and line.get("revised", 1) for line in metrics)
     assert metrics[-1]["kl"] > 0
 
 

@@ -63,7 +63,8 @@ def test_a_lost_node_ends_the_other(start, model, tmp_path, fault):
     for node in nodes:
         node.wait_for(flag.exists)
     if fault == "killed":
-        nodes[1].process.kill()
+        for process in (*nodes[1].family, nodes[1].process):  # the rank first, or it would save
+            process.kill()
     else:
         ip(f"-n {NODES[1]} link set cable down")
     assert "rank 1 was killed, or its machine cannot be reached" in nodes[0].failure()
