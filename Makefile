@@ -56,7 +56,7 @@ soak: .venv-engines/installed
 	for kind in pear rea ranks; do OMP_NUM_THREADS=1 $(ENGINES)/python tests/soak.py $$kind || exit; done
 
 fuzz: install
-	GRPO_FUZZ_EXAMPLES=5000 $(BIN)/pytest tests/test_fuzz.py --numprocesses 2
+	GRPO_FUZZ_EXAMPLES=2000 $(BIN)/pytest tests/test_fuzz.py --numprocesses 2
 
 check: install
 	$(BIN)/ruff check

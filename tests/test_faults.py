@@ -295,6 +295,7 @@ def test_a_resume_goes_on_in_the_same_wandb_run_and_outlives_its_process(
         for child in psutil.Process().children() if len(ids) == 4 else ():
             if "wandb" in child.name():
                 child.kill()
+                child.wait()
         return untied(group)
 
     for steps in (1, 3):

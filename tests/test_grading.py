@@ -36,7 +36,8 @@ def is_correct(grader, gold, response):
 
 def workers_of(pid=None):
     children = psutil.Process(pid).children()
-    return {child for child in children if "grpo.data.worker_main" in child.cmdline()}
+    commands = {child: child.as_dict(["cmdline"])["cmdline"] or [] for child in children}
+    return {child for child, command in commands.items() if "grpo.data.worker_main" in command}
 
 
 def wait_until(condition, seconds):
