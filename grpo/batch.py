@@ -66,9 +66,9 @@ class Batch:
     def learn_early(self, groups: Groups) -> None:
         if not self.early:
             return
-        if ready := [self._rewarded[place] for place in groups if place in self._rewarded]:
+        if ready := [self._rewarded[place] for place in groups if place not in self._in_training]:
             self._accumulate(list(zip(ready, self.advantages(ready), strict=True)))
-        if waiting := {p: group for p, group in groups.items() if p not in self._rewarded}:
+        if waiting := {p: group for p, group in groups.items() if p in self._in_training}:
             self._reward_and_accumulate(waiting)
 
     def update(self, learning_rate: float) -> list[Update]:
